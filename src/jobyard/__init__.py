@@ -1,0 +1,65 @@
+"""Background jobs that start on one SQLite file and lose nothing."""
+
+from jobyard.app import App
+from jobyard.client.context import JobContext, current
+from jobyard.client.job import Job
+from jobyard.client.queue import Counter, Queue
+from jobyard.client.resources import Resource
+from jobyard.client.task import BoundTask, Task
+from jobyard.model.errors import (
+    ConfigurationError,
+    CounterError,
+    Fail,
+    InvalidJob,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    JobyardError,
+    QueueFull,
+    ResultTimeout,
+    Snooze,
+    StoreUnavailable,
+)
+from jobyard.model.failures import JobError
+from jobyard.model.info import JobInfo, Progress
+from jobyard.model.limits import Limits
+from jobyard.model.records import GroupStats, QueueStats
+from jobyard.model.specs import Spec, parallel, pipeline
+from jobyard.model.states import State, Verdict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "App",
+    "BoundTask",
+    "ConfigurationError",
+    "Counter",
+    "CounterError",
+    "Fail",
+    "GroupStats",
+    "InvalidJob",
+    "Job",
+    "JobCancelled",
+    "JobContext",
+    "JobError",
+    "JobFailed",
+    "JobInfo",
+    "JobNotFound",
+    "JobyardError",
+    "Limits",
+    "Progress",
+    "Queue",
+    "QueueFull",
+    "QueueStats",
+    "Resource",
+    "ResultTimeout",
+    "Snooze",
+    "Spec",
+    "State",
+    "StoreUnavailable",
+    "Task",
+    "Verdict",
+    "current",
+    "parallel",
+    "pipeline",
+]

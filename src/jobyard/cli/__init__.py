@@ -1,0 +1,54 @@
+"""The `jobyard` command. Each command's module is imported only when it is run."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import cyclopts
+
+from jobyard import __version__
+from jobyard.model.errors import JobyardError
+from jobyard.model.names import printable
+
+# name: (where it is, what it does)
+_COMMANDS = {
+    "worker": ("worker:worker", "Run jobs."),
+    "enqueue": ("enqueue:enqueue", "Add a job."),
+    "jobs": ("jobs:jobs", "List, show, retry, cancel or remove jobs."),
+    "queues": ("queues:queues", "List, pause, resume or limit queues."),
+    "workers": ("listings:workers", "List the workers that are running."),
+    "schedules": ("listings:schedules", "List schedules with their last and next ticks."),
+    "migrate": ("doctor:migrate", "Create the store's schema, or bring it up to date."),
+    "doctor": ("doctor:doctor", "Check the store and its workers, and say what to mend."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    cli = cyclopts.App(
+        name="jobyard",
+        help="Background jobs for Python.",
+        version=__version__,
+        config=cyclopts.config.Env("JOBYARD_", command=False),
+        default_parameter=cyclopts.Parameter(negative=()),
+    )
+    for name, (place, summary) in _COMMANDS.items():
+        cli.command(f"{__name__}.{place}", name=name, help=summary)
+    try:
+        code = cli(arguments, print_error=False, exit_on_error=False, result_action="return_value")
+        sys.stdout.flush()
+    except cyclopts.CycloptsError as error:
+        _fail(" ".join(str(error).split()), 2)
+    except JobyardError as error:
+        _fail(str(error), 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As under `| head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    sys.exit(code or 0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"jobyard: {printable(message)}", file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,58 @@
+"""`jobyard doctor` and `jobyard migrate`."""
+
+from collections.abc import Iterator
+
+from jobyard.app import App
+from jobyard.cli.output import AsJson, print_json, text_of
+from jobyard.cli.target import ANY_APP, Target
+from jobyard.model.errors import ConfigurationError, StoreUnavailable
+from jobyard.model.records import Finding
+from jobyard.worker.queues import serves
+
+
+def migrate(*, target: Target = ANY_APP) -> None:
+    """Create the store's schema, or bring it up to date."""
+    store = target.connect().unconnected_store()
+    print(text_of(f"{store.location} is at schema version {store.migrate()}."))
+
+
+def doctor(*, as_json: AsJson = False, target: Target = ANY_APP) -> int:
+    """Check the store and its workers, and say what to mend. Exits with 1 if anything is wrong."""
+    findings = list(_examine(target.connect()))
+    if as_json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            mark = "PROBLEM" if finding.cure else "ok"
+            print(text_of(f"{mark:8} {finding.subject}: {finding.detail}"))
+            if finding.cure:
+                print(text_of(f"{'':8} Cure: {finding.cure}"))
+    return int(any(finding.cure for finding in findings))
+
+
+def _examine(app: App) -> Iterator[Finding]:
+    store = app.unconnected_store()
+    try:
+        version = store.migrate()
+        yield Finding("store", f"{store.location} answers")
+        yield Finding("schema", f"version {version}, namespace {store.namespace}")
+        yield from store.diagnose()
+        yield from _examine_queues(app)
+    except StoreUnavailable as error:
+        cure = "check that it is running, and the URL's host, port, path and credentials"
+        yield Finding("store", str(error), cure)
+    except ConfigurationError as error:
+        yield Finding("store", str(error), "do as that says, or choose another store")
+
+
+def _examine_queues(app: App) -> Iterator[Finding]:
+    workers = app.workers()
+    yield Finding("workers", f"{len(workers)} running")
+    for queue in app.store.stats():
+        subject, waiting = f"queue {queue.name}", f"{queue.unfinished:,} unfinished jobs"
+        if queue.unfinished and not any(serves(one.queues, queue.name) for one in workers):
+            cure = f"jobyard worker APP -q {queue.name}"
+            yield Finding(subject, f"{waiting}, and no worker serves it", cure)
+        if queue.unfinished and queue.paused:
+            cure = f"jobyard queues resume {queue.name}"
+            yield Finding(subject, f"{waiting}, and it is paused", cure)

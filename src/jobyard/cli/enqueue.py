@@ -1,0 +1,62 @@
+"""`jobyard enqueue`."""
+
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from msgspec import json
+
+from jobyard.cli.output import print_json, text_of
+from jobyard.cli.target import ANY_APP, Target
+from jobyard.client import results
+from jobyard.model.errors import InvalidJob
+from jobyard.model.names import suggestion
+from jobyard.model.specs import Spec
+
+
+def enqueue(
+    task: str,
+    params: Annotated[str, Parameter(name="JSON")] = "{}",
+    /,
+    *,
+    wait: bool = False,
+    queue: Annotated[str | None, Parameter(alias="-q")] = None,
+    priority: int | None = None,
+    delay: float | None = None,
+    group: str | None = None,
+    unique: str | None = None,
+    label: str | None = None,
+    id: str | None = None,
+    target: Target = ANY_APP,
+) -> None:
+    """Add a job, and print its id.
+
+    Parameters
+    ----------
+    task
+        The task's name.
+    params
+        Its arguments, as a JSON object.
+    wait
+        Wait for the job, and print its result instead.
+    queue
+        With --app the default is the task's own queue, and otherwise "default".
+    delay
+        Seconds before it is due.
+    """
+    try:
+        arguments = json.decode(params, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidJob(
+            f'the arguments must be a JSON object such as {{"n": 1}}: {error}'
+        ) from None
+    app = target.connect()
+    if target.app and not queue and task not in app.tasks:
+        raise InvalidJob(f"{target.app} has no task {task!r}{suggestion(task, app.tasks)}")
+    options: dict[str, Any] = {"queue": queue, "priority": priority, "delay": delay, "id": id}
+    options |= {"group": group, "unique": unique, "label": label}
+    job = app.enqueue(Spec[Any](task, arguments, **options))
+    if wait:
+        job.result()
+        print_json(json.decode(results.result_json(app.store, results.fetch(app.store, job.id))))
+    else:
+        print(text_of(job.id))

@@ -1,0 +1,51 @@
+"""`jobyard worker --reload`: the same command as a child, restarted when the code changes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from jobyard.worker.logs import log
+
+_EVERY = 0.5
+
+
+def run_and_reload() -> None:
+    command = [sys.executable, *(word for word in sys.orig_argv[1:] if word != "--reload")]
+    environment = {name: value for name, value in os.environ.items() if name != "JOBYARD_RELOAD"}
+    leaving = False
+
+    def start() -> subprocess.Popen[bytes]:
+        # In its own session, so that Ctrl-C reaches it once, through `leave`.
+        return subprocess.Popen(command, env=environment, start_new_session=True)
+
+    def leave(*_: object) -> None:
+        nonlocal leaving
+        leaving = True
+        child.terminate()
+
+    seen, child = _sources(), start()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, leave)
+    while not leaving:  # A child that cannot import the app has said why, and awaits the next edit.
+        time.sleep(_EVERY)
+        if (sources := _sources()) != seen:
+            log.info("the code has changed; restarting")
+            seen = sources
+            child.terminate()
+            child.wait()
+            child = child if leaving else start()
+    child.wait()
+
+
+def _sources() -> dict[str, float]:
+    found = {}
+    for folder, inner, files in os.walk("."):
+        skip = "pyvenv.cfg" in files
+        inner[:] = [] if skip else [n for n in inner if n[0] != "." and n != "node_modules"]
+        for path in (os.path.join(folder, name) for name in files if name.endswith(".py")):
+            with contextlib.suppress(FileNotFoundError):
+                found[path] = os.stat(path).st_mtime
+    return found

@@ -1,0 +1,43 @@
+"""The flags that say which store a command acts on."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from jobyard.app import App
+from jobyard.worker.loading import load_app
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    # Not read from the environment here, since the app's own URL comes before $JOBYARD_STORE.
+    store: Annotated[str | None, Parameter(allow_config=False, show_env_var=False)] = None
+    """The store's URL. Else the app's own, else $JOBYARD_STORE, else sqlite:///jobyard.db."""
+    namespace: str | None = None
+    """The namespace within the store."""
+
+    def open(self, target: str | None) -> App:
+        if self.store:
+            os.environ["JOBYARD_STORE"] = self.store  # For an app that connects as it is imported.
+        app = load_app(target) if target else App()
+        given = {"store": self.store, "namespace": self.namespace}
+        if overrides := {name: value for name, value in given.items() if value is not None}:
+            app.override(overrides)
+        return app
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Target(Where):
+    app: str | None = None
+    """module:attribute or file.py, to use that app's store and tasks."""
+
+    def connect(self) -> App:
+        return self.open(self.app)
+
+
+ANY_STORE = Where()
+ANY_APP = Target()

@@ -1,0 +1,95 @@
+"""`jobyard worker`."""
+
+import contextlib
+import gc
+import sys
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from jobyard.app import App
+from jobyard.cli.target import ANY_STORE, Where
+from jobyard.worker.logs import LogFormat, Logging, LogLevel, log
+from jobyard.worker.process import Launch
+from jobyard.worker.standalone import process_worker, stop_on_signals
+from jobyard.worker.supervisor import DEFAULT_CONCURRENCY, DEFAULT_GRACE, Supervisor
+
+_Count = Parameter(validator=validators.Number(gte=1, lte=100_000))
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class WorkerFlags:
+    queue: Annotated[list[str] | None, Parameter(alias="-q")] = None
+    """A queue to serve, or a glob; repeat it for more. Else "default" and the tasks' own."""
+    processes: Annotated[int | None, _Count] = None
+    """Processes for def tasks. The default is one per usable core."""
+    concurrency: Annotated[int, _Count] = DEFAULT_CONCURRENCY
+    """Async and threaded jobs at once."""
+    grace: Annotated[float, Parameter(validator=validators.Number(gte=0))] = DEFAULT_GRACE
+    """Seconds that running jobs get after SIGTERM."""
+    log_format: LogFormat = "text"
+    log_level: LogLevel = "info"
+
+    @property
+    def logging(self) -> Logging:
+        return Logging(self.log_format, self.log_level)
+
+    def supervisor(self, app: App, target: str) -> Supervisor:
+        supervisor = process_worker(
+            app,
+            Launch(target, self.logging),
+            queues=self.queue,
+            processes=self.processes,
+            concurrency=self.concurrency,
+        )
+        queues, location = ", ".join(supervisor.queues.patterns), app.unconnected_store().location
+        log.info("worker %s serves %s on %s", supervisor.id, queues, location)
+        return supervisor
+
+
+DEFAULT_FLAGS = WorkerFlags()
+
+
+def worker(
+    app: str,
+    /,
+    *,
+    burst: bool = False,
+    reload: bool = False,
+    flags: WorkerFlags = DEFAULT_FLAGS,
+    where: Where = ANY_STORE,
+) -> None:
+    """Run jobs.
+
+    Parameters
+    ----------
+    app
+        module:attribute or file.py.
+    burst
+        Exit once nothing is ready, running, or due within a minute.
+    reload
+        Restart when a Python file under this folder changes.
+    """
+    flags.logging.apply()
+    if reload:
+        from jobyard.cli.reload import run_and_reload
+
+        run_and_reload()
+        return
+    loaded = where.open(app)
+    store = loaded.unconnected_store()
+    if burst or not store.remote:  # A lasting worker waits for a server that is not up yet.
+        store.migrate()
+    supervisor = flags.supervisor(loaded, app)
+    stop_on_signals(supervisor, flags.grace)
+    with contextlib.ExitStack() as stack:
+        if burst:
+            supervisor.when_idle(supervisor.stop)
+            if sys.stderr.isatty():
+                from jobyard.cli.progress import burst_progress
+
+                stack.enter_context(burst_progress(supervisor, flags.logging))
+        gc.freeze()
+        supervisor.run()

@@ -1,0 +1,1 @@
+"""Tasks, enqueueing, and handles on jobs, queues and counters."""

@@ -1,0 +1,254 @@
+"""The side of an app that talks to its store: enqueueing, looking and steering."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from msgspec import json, structs
+
+from jobyard.client.job import Job, in_thread
+from jobyard.client.queue import Counter, Queue
+from jobyard.client.registry import Registry
+from jobyard.client.settings import Settings, SettingsGiven
+from jobyard.model import names
+from jobyard.model.errors import ConfigurationError, InvalidJob, JobyardError
+from jobyard.model.ids import new_ids
+from jobyard.model.info import JobInfo, WorkerInfo, info_of
+from jobyard.model.planning import plan
+from jobyard.model.records import NewJob, Query
+from jobyard.model.specs import Spec
+from jobyard.model.states import State, Verdict
+from jobyard.model.times import aware, to_datetime, to_instant
+from jobyard.stores import open_store
+from jobyard.stores.contract import Store
+
+if TYPE_CHECKING:
+    from jobyard.client.merger import Merger
+    from jobyard.model.schedules import ScheduleInfo
+
+T = TypeVar("T")
+
+Ids = Iterable[str | Job[Any] | JobInfo]
+
+CHUNK_JOBS = 1000
+CHUNK_BYTES = 4 * 2**20
+_PAGE = 200
+
+
+class Client(Registry):
+    def __init__(self, store: str | None = None, **settings: Unpack[SettingsGiven]) -> None:
+        super().__init__()
+        self.settings = Settings().updated({"store": store, **settings})
+        self._store: Store | None = None
+        self._limits_declared = False
+        self._opening = threading.Lock()
+        self._merger: Merger | None = None
+
+    def configure(self, store: str | None = None, **settings: Unpack[SettingsGiven]) -> None:
+        """Change settings, which is possible until the store is first used."""
+        updated = self.settings.updated({"store": store or self.settings.store, **settings})
+        if self._store and updated != self.settings:
+            raise ConfigurationError("the app is already connected; configure it before any use")
+        self.settings = updated
+
+    def override(self, settings: Mapping[str, str | None]) -> None:
+        """Put what a command line says over what the code says, even after a first use."""
+        self.close()
+        self.settings = self.settings.updated(settings)
+
+    def unconnected_store(self) -> Store:
+        """The store, without any I/O."""
+        if self._store is None:
+            with self._opening:
+                settings = self.settings
+                self._store = self._store or open_store(
+                    settings.url, settings.namespace, settings.retention
+                )
+        return self._store
+
+    @property
+    def store(self) -> Store:
+        store = self._store or self.unconnected_store()
+        if not self._limits_declared:
+            for queue, limits in self.settings.limits.items():
+                store.configure_queue(queue, declared=limits)
+            self._limits_declared = True
+        return store
+
+    def swap_store(self, store: Store | None) -> Store | None:
+        """Use this store from now on, and return the one used so far."""
+        earlier, self._store, self._limits_declared = self._store, store, False
+        return earlier
+
+    def close(self) -> None:
+        """Drop the connections. The app can be configured and used again."""
+        if store := self.swap_store(None):
+            store.close()
+
+    # Enqueueing
+
+    def enqueue(self, spec: Spec[T], *, connection: object = None) -> Job[T]:
+        """Returns once the job is committed or, with `connection`, part of that transaction."""
+        return Job(self, self._add(plan(spec, self.tasks), connection)[0])
+
+    async def aenqueue(self, spec: Spec[T], *, connection: object = None) -> Job[T]:
+        return Job(self, (await self._aadd(plan(spec, self.tasks), connection))[0])
+
+    def enqueue_many(self, specs: Iterable[Spec[T]], *, connection: object = None) -> list[Job[T]]:
+        """Store the specs in atomic chunks. An error's `stored` says how many were stored."""
+        jobs: list[Job[T]] = []
+        try:
+            for chunk in self._chunks(specs):
+                jobs += [Job(self, id) for id in self._add(chunk, connection)]
+        except Exception as error:
+            _note_stored(error, len(jobs))
+            raise
+        return jobs
+
+    async def aenqueue_many(
+        self, specs: Iterable[Spec[T]], *, connection: object = None
+    ) -> list[Job[T]]:
+        jobs: list[Job[T]] = []
+        try:
+            for chunk in self._chunks(specs):
+                jobs += [Job(self, id) for id in await self._aadd(chunk, connection)]
+        except Exception as error:
+            _note_stored(error, len(jobs))
+            raise
+        return jobs
+
+    def _chunks(self, specs: Iterable[Spec[Any]]) -> Iterator[list[NewJob]]:
+        chunk: list[NewJob] = []
+        size, ids, tasks = 0, iter(()), self.tasks
+        for spec in specs:
+            if not chunk:
+                ids = iter(new_ids(CHUNK_JOBS))
+            tree = plan(spec, tasks, next(ids))
+            chunk += tree
+            for job in tree:
+                size += len(job.args) + len(job.profile.follow_ups or "")
+            if len(chunk) >= CHUNK_JOBS or size >= CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def _add(self, jobs: Sequence[NewJob], connection: object = None) -> list[str]:
+        if connection is not None:
+            return self.unconnected_store().add_within(connection, jobs)
+        return self.store.add(jobs)
+
+    async def _aadd(self, jobs: Sequence[NewJob], connection: object) -> list[str]:
+        if connection is not None:
+            return await self.unconnected_store().aadd_within(connection, jobs)
+        if self._merger is None:
+            from jobyard.client.merger import Merger
+
+            self._merger = Merger(self._add)
+        return await self._merger.add(jobs)
+
+    # Looking
+
+    def job(self, id: str) -> Job[Any]:
+        return Job(self, str(id))
+
+    def jobs(
+        self,
+        *,
+        state: State | str | Iterable[State | str] | None = None,
+        queue: str | None = None,
+        task: str | None = None,
+        group: str | None = None,
+        label: str | None = None,
+        parent: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Iterator[JobInfo]:
+        """Matching jobs, newest first, fetched as they are needed."""
+        given = {"queue": queue, "task": task, "group": group, "label": label, "parent": parent}
+        query = Query(
+            states=states_of(state),
+            since=since and to_instant(aware("since", since)),
+            until=until and to_instant(aware("until", until)),
+            **{name: names.key(name, value) for name, value in given.items() if value is not None},
+        )
+        return self._pages(query)
+
+    def _pages(self, query: Query) -> Iterator[JobInfo]:
+        cursor = None
+        while True:
+            page = self.store.find(query, cursor, _PAGE)
+            yield from map(info_of, page.records)
+            if (cursor := page.cursor) is None:
+                return
+
+    def queue(self, name: str) -> Queue:
+        return Queue(self, name)
+
+    def queues(self) -> list[Queue]:
+        """The queues that have jobs or settings."""
+        return [Queue(self, stats.name) for stats in self.store.stats()]
+
+    def counter(self, key: str) -> Counter:
+        return Counter(self, key)
+
+    def schedules(self) -> list[ScheduleInfo]:
+        """The schedules that workers have declared, with their last and next ticks."""
+        from jobyard.model.schedules import schedule_info
+
+        return [schedule_info(record) for record in self.store.schedules()]
+
+    def workers(self) -> list[WorkerInfo]:
+        return [
+            structs.replace(
+                json.decode(one.info, type=WorkerInfo), seen_at=to_datetime(one.seen_at)
+            )
+            for one in self.store.workers()
+        ]
+
+    # Steering
+
+    def cancel(self, ids: Ids) -> dict[str, Verdict]:
+        return _control(self.store.cancel, ids)
+
+    def retry(self, ids: Ids) -> dict[str, Verdict]:
+        return _control(self.store.retry, ids)
+
+    def remove(self, ids: Ids) -> dict[str, Verdict]:
+        return _control(self.store.remove, ids)
+
+    async def acancel(self, ids: Ids) -> dict[str, Verdict]:
+        return await in_thread(partial(self.cancel, ids))
+
+    async def aretry(self, ids: Ids) -> dict[str, Verdict]:
+        return await in_thread(partial(self.retry, ids))
+
+    async def aremove(self, ids: Ids) -> dict[str, Verdict]:
+        return await in_thread(partial(self.remove, ids))
+
+
+def states_of(given: State | str | Iterable[State | str] | None) -> list[State]:
+    words = [given] if isinstance(given, str) else list(given or ())
+    for word in words:
+        if word not in list(State):
+            raise InvalidJob(f"there is no state {word!r:.50}; use one of {', '.join(State)}")
+    return list(dict.fromkeys(map(State, words)))
+
+
+def _control(act: Callable[[list[str]], list[Verdict]], given: Ids) -> dict[str, Verdict]:
+    ones = [given] if isinstance(given, str) else given
+    ids = [one.id if isinstance(one, Job | JobInfo) else str(one) for one in ones]
+    verdicts = dict.fromkeys(ids, Verdict.NOT_FOUND)
+    possible = [id for id in verdicts if names.is_key(id)]
+    return verdicts | dict(zip(possible, act(possible), strict=True))
+
+
+def _note_stored(error: Exception, count: int) -> None:
+    if isinstance(error, JobyardError):
+        error.stored = count
+    else:
+        error.add_note(f"{count} jobs were stored before this error")

@@ -1,0 +1,121 @@
+"""The handle on one job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from jobyard.client import results
+from jobyard.model.errors import JobNotFound, ResultTimeout, StoreUnavailable
+from jobyard.model.info import JobInfo, info_of
+from jobyard.model.states import State, Verdict
+from jobyard.model.times import Duration, seconds
+
+if TYPE_CHECKING:
+    from jobyard.client.client import Client
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_UNFINISHED: Any = object()
+
+
+class Job(Generic[T_co]):
+    __slots__ = ("_client", "id")
+
+    def __init__(self, client: Client, id: str) -> None:
+        self._client = client
+        self.id = id
+
+    def info(self) -> JobInfo:
+        return info_of(results.fetch(self._client.store, self.id))
+
+    def result(self, timeout: Duration | None = None) -> T_co:
+        """Wait for the job, also through an outage. Raises `JobFailed` or `JobCancelled`."""
+        pauses = self._pauses(timeout)
+        while (result := self._look()) is _UNFINISHED:
+            time.sleep(next(pauses))
+        return result
+
+    def children(self) -> list[Job[Any]]:
+        """A flow's members in order, or the job of the spec that this one returned."""
+        store = self._client.store
+        members = results.members(store, results.fetch(store, self.id))
+        return [Job(self._client, member.id) for member in members]
+
+    def cancel(self) -> Verdict:
+        return self._found(self._client.cancel([self.id]))
+
+    def retry(self) -> Verdict:
+        return self._found(self._client.retry([self.id]))
+
+    def remove(self) -> Verdict:
+        return self._found(self._client.remove([self.id]))
+
+    async def aresult(self, timeout: Duration | None = None) -> T_co:
+        import asyncio
+
+        pauses = self._pauses(timeout)
+        while (result := await in_thread(self._look)) is _UNFINISHED:
+            await asyncio.sleep(next(pauses))
+        return result
+
+    async def ainfo(self) -> JobInfo:
+        return await in_thread(self.info)
+
+    async def achildren(self) -> list[Job[Any]]:
+        return await in_thread(self.children)
+
+    async def acancel(self) -> Verdict:
+        return await in_thread(self.cancel)
+
+    async def aretry(self) -> Verdict:
+        return await in_thread(self.retry)
+
+    async def aremove(self) -> Verdict:
+        return await in_thread(self.remove)
+
+    def _look(self) -> T_co:
+        result: T_co = _UNFINISHED
+        try:
+            store = self._client.store
+            record = results.fetch(store, self.id)
+            if record.state is State.COMPLETED:
+                result = results.result_value(store, self._client.tasks, record)
+            elif record.state.final:
+                raise results.ending_error(store, record)
+        except StoreUnavailable:
+            pass
+        return result
+
+    def _pauses(self, timeout: Duration | None) -> Iterator[float]:
+        limit = float("inf") if timeout is None else seconds("timeout", timeout)
+        start = time.monotonic()
+
+        def pauses() -> Iterator[float]:
+            while (waited := time.monotonic() - start) < limit:
+                yield min(0.002 + waited / 10, 0.25, limit - waited)
+            raise ResultTimeout(f"job {self.id} was not seen to end within {limit:g} s")
+
+        return pauses()
+
+    def _found(self, verdicts: dict[str, Verdict]) -> Verdict:
+        if verdicts[self.id] is Verdict.NOT_FOUND:
+            raise JobNotFound(f"there is no job {self.id!r:.300}")
+        return verdicts[self.id]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    import asyncio  # Slow to import, and most producers never need it.
+
+    return await asyncio.to_thread(work)

@@ -1,0 +1,148 @@
+"""Resources, which stay open between jobs, and the context managers they are made from."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from jobyard.client.context import running
+from jobyard.model.errors import JobyardError
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+
+class Manager:
+    """A function that makes a context manager. A bare generator function will do."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = getattr(function, "__name__", repr(function))
+        self.origin = (getattr(function, "__module__", None), self.name)
+        inner = inspect.unwrap(function)
+        self.is_async = inspect.isasyncgenfunction(inner) or hasattr(inner, "__aenter__")
+        parameters = inspect.signature(function).parameters.values()
+        self.takes_job = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+        if inspect.isasyncgenfunction(function):
+            function = contextlib.asynccontextmanager(function)
+        elif inspect.isgeneratorfunction(function):
+            function = contextlib.contextmanager(function)
+        self.make = function
+
+
+class Resource(Generic[T]):
+    def __init__(self, function: Callable[[], Any], outside_jobs: Callable[[], Scope]) -> None:
+        self.manager = Manager(function)
+        self._outside_jobs = outside_jobs
+
+    def get(self) -> T:
+        context = running.get()
+        value: T = (context.host.scope if context else self._outside_jobs()).get(self)
+        return value
+
+
+class Scope:
+    """The open resources of one runner.
+
+    A sync resource opens at its first use. An async one opens on the tasks' event loop before a
+    job starts there; where tasks have no loop, it opens at its first use on a loop of its own.
+    """
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self._values: dict[Resource[Any], Any] = {}
+        self._errors: dict[Resource[Any], Exception] = {}
+        self._lock = threading.RLock()
+        self._sync_exits = contextlib.ExitStack()
+        self._async_exits: list[Callable[[], Awaitable[None]]] = []
+        self._opening: asyncio.Lock | None = None
+        self._own_loop: asyncio.AbstractEventLoop | None = None
+
+    def get(self, resource: Resource[Any]) -> Any:
+        if resource not in self._values:
+            with self._lock:
+                if resource not in self._values:
+                    self._open(resource)
+        return self._values[resource]
+
+    def _open(self, resource: Resource[Any]) -> None:
+        if not resource.manager.is_async:
+            self._values[resource] = self._sync_exits.enter_context(resource.manager.make())
+            return
+        if self._opening is None or self._own_loop:
+            self._on_own_loop(self.open_async([resource]))
+        if resource not in self._values:
+            cause = self._errors.get(resource)
+            reason = f"could not open: {cause!r}" if cause else "must be declared before its users"
+            raise JobyardError(f"the resource {resource.manager.name} {reason}") from cause
+
+    def lacks_async(self, resources: Iterable[Resource[Any]]) -> bool:
+        return any(one.manager.is_async and one not in self._values for one in resources)
+
+    async def open_async(self, resources: Iterable[Resource[Any]]) -> None:
+        """One that fails is tried again for the next job, and fails only jobs that use it."""
+        import asyncio
+
+        self._opening = self._opening or asyncio.Lock()
+        async with self._opening:
+            for resource in resources:
+                if resource.manager.is_async and resource not in self._values:
+                    opened = asyncio.Event()
+                    self._keep(resource, opened)
+                    await opened.wait()
+
+    def _keep(self, resource: Resource[Any], opened: asyncio.Event) -> None:
+        import asyncio
+
+        closing = asyncio.Event()
+
+        # One task both enters and leaves, as task groups and cancel scopes require.
+        async def keep() -> None:
+            try:
+                async with resource.manager.make() as value:
+                    self._values[resource] = value
+                    self._async_exits.append(close)
+                    opened.set()
+                    await closing.wait()
+            except Exception as error:
+                if opened.is_set():
+                    logging.getLogger("jobyard").exception("a resource failed to close")
+                self._errors[resource] = error
+            finally:
+                opened.set()
+
+        async def close() -> None:
+            closing.set()
+            await keeper
+
+        keeper = asyncio.create_task(keep())
+
+    def _on_own_loop(self, work: Any) -> None:
+        import asyncio
+
+        if self._own_loop is None:
+            self._own_loop = asyncio.new_event_loop()
+            run = self._own_loop.run_forever
+            threading.Thread(target=run, name="jobyard-resources", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(work, self._own_loop).result()
+
+    async def close_async(self) -> None:
+        while self._async_exits:
+            await self._async_exits.pop()()
+
+    def close(self) -> None:
+        if self.pid != os.getpid():
+            return
+        if self._own_loop:
+            self._on_own_loop(self.close_async())
+            self._own_loop.call_soon_threadsafe(self._own_loop.stop)
+        try:
+            self._sync_exits.close()
+        except Exception:
+            logging.getLogger("jobyard").exception("a resource failed to close")

@@ -1,0 +1,108 @@
+"""Results, typed by their tasks. A flow stores none: its result is read from its members."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import json
+
+from jobyard.model import codec
+from jobyard.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, JobyardError
+from jobyard.model.info import info_of
+from jobyard.model.names import is_key
+from jobyard.model.planning import Tasks
+from jobyard.model.records import Record
+from jobyard.model.states import Kind, State
+from jobyard.stores.contract import Store
+
+_PAGE = 1000
+
+
+def fetch(store: Store, id: str) -> Record:
+    found = store.get([id]) if is_key(id) else []
+    if not found:
+        raise JobNotFound(f"there is no job {id!r:.300}")
+    return found[0]
+
+
+def members(store: Store, flow: Record) -> Iterator[Record]:
+    for start in range(0, flow.size, _PAGE):
+        page = store.children(flow.id, start, _PAGE)
+        if not page:
+            raise JobNotFound(f"job {flow.id!r} was removed while it was being read")
+        yield from page
+
+
+def _member(store: Store, flow: str, position: int) -> Record:
+    found = store.children(flow, position, 1)
+    if not found:
+        raise JobNotFound(f"job {flow!r} was removed while it was being read")
+    return found[0]
+
+
+def _source(store: Store, record: Record) -> Record:
+    """The job whose result a pipeline or a parent takes. A loop, as such chains may be long."""
+    while record.kind in (Kind.PIPELINE, Kind.PARENT) and record.size:
+        record = _member(store, record.id, record.size - 1)
+    return record
+
+
+def result_json(store: Store, record: Record) -> str:
+    """The result of a completed job, and null for any other."""
+    if record.state is not State.COMPLETED:
+        return "null"
+    record = _source(store, record)
+    if record.kind is Kind.PARALLEL:
+        return f"[{','.join(result_json(store, member) for member in members(store, record))}]"
+    return record.result or "null"
+
+
+def result_value(store: Store, tasks: Tasks, record: Record) -> Any:
+    if record.state is not State.COMPLETED:
+        return None
+    if _annotation(tasks, record) is Any:
+        record = _source(store, record)
+    if record.kind is Kind.PARALLEL:
+        return [result_value(store, tasks, member) for member in members(store, record)]
+    if _annotation(tasks, record) is Any:
+        return json.decode(record.result or "null")
+    try:
+        return tasks[record.task].signature.decode_result(result_json(store, record))
+    except codec.CODEC_ERRORS as error:
+        raise InvalidJob(f"the result of job {record.id} is not as annotated: {error}") from None
+
+
+def _annotation(tasks: Tasks, record: Record) -> Any:
+    known = tasks.get(record.task) if record.kind in (Kind.TASK, Kind.PARENT) else None
+    return known.signature.result_type if known else Any
+
+
+def previous_step(store: Store, id: str) -> Record | None:
+    """The step before this job in the nearest pipeline that has one."""
+    record = fetch(store, id)
+    while record.parent:
+        around = fetch(store, record.parent)
+        if around.kind is Kind.PIPELINE and record.position:
+            return _member(store, around.id, record.position - 1)
+        record = around
+    return None
+
+
+def culprit(store: Store, record: Record) -> Record:
+    """The first member, at any depth, that kept a failed flow from completing."""
+    while record.state is State.FAILED:
+        unfinished = (one for one in members(store, record) if one.state is not State.COMPLETED)
+        if (member := next(unfinished, None)) is None:
+            break
+        record = member
+    return record
+
+
+def ending_error(store: Store, record: Record) -> JobyardError:
+    if record.state is State.CANCELLED:
+        return JobCancelled(f"job {record.id} ({record.task}) was cancelled")
+    cause = info_of(culprit(store, record))
+    reason = "was cancelled"
+    if cause.state is State.FAILED and cause.errors:
+        reason = f"failed: {cause.errors[-1].type}: {cause.errors[-1].message}"
+    through = "" if cause.id == record.id else f"job {record.id} ({record.task}) failed because "
+    return JobFailed(f"{through}job {cause.id} ({cause.task}) {reason}", info_of(record))

@@ -1,0 +1,1 @@
+"""Jobs, options, specs and every decision about them. No I/O."""

@@ -1,0 +1,78 @@
+"""The errors that Jobyard raises, and the two that tasks raise to steer it."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jobyard.model.info import JobInfo
+
+
+class JobyardError(Exception):
+    """The base of every error that Jobyard raises."""
+
+    stored: int | None = None
+    """When raised by `enqueue_many`: how many of the specs were stored before the error."""
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        return text if self.stored is None else f"{text} ({self.stored} jobs were stored)"
+
+
+class ConfigurationError(JobyardError, ValueError):
+    """A setting, URL, server or schema that Jobyard cannot work with."""
+
+
+class InvalidJob(JobyardError, ValueError):
+    """Arguments or options that cannot be stored or run."""
+
+
+class JobNotFound(JobyardError, LookupError):
+    """No stored job has this id. It may have been pruned or removed."""
+
+
+class JobFailed(JobyardError):
+    """The job whose result was asked for has failed."""
+
+    def __init__(self, message: str, info: JobInfo | None = None) -> None:
+        super().__init__(message)
+        self.info = info
+
+
+class JobCancelled(JobyardError):
+    """The job whose result was asked for was cancelled."""
+
+
+class ResultTimeout(JobyardError, TimeoutError):
+    """The job did not end within the time given to `result`."""
+
+
+class QueueFull(JobyardError):
+    """The queue holds as many unfinished jobs as its capacity allows."""
+
+
+class StoreUnavailable(JobyardError):
+    """The store could not be reached, or could not take the write."""
+
+
+class CounterError(JobyardError):
+    """A counter was used in a way that contradicts its earlier use."""
+
+
+class Snooze(Exception):
+    """Raise in a task to run it again later without spending an attempt."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+class Fail(Exception):
+    """Raise in a task to fail its job now, without retries."""
+
+
+def missing_extra(extra: str, purpose: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{purpose} needs the '{extra}' extra: pip install 'jobyard[{extra}]'"
+    )

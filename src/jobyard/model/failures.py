@@ -1,0 +1,81 @@
+"""Errors as they are kept with a job."""
+
+import random
+from datetime import datetime
+
+from msgspec import Struct, json
+
+from jobyard.model.names import storable
+from jobyard.model.times import SECOND, to_datetime
+
+ERRORS_KEPT = 100
+MAX_RESCUES = 10
+RESCUE_SPREAD = 3 * SECOND // 2
+
+_MESSAGE_LIMIT = 2_000
+_TRACEBACK_LIMIT = 16_000
+
+
+class Failure(Struct, frozen=True):
+    type: str
+    message: str
+    traceback: str = ""
+
+    def encode(self) -> str:
+        return json.encode(self).decode()
+
+
+class JobError(Struct, frozen=True):
+    type: str
+    message: str
+    traceback: str
+    at: datetime
+
+
+def failure(type: str, message: str, traceback: str = "") -> Failure:
+    return Failure(
+        storable(type, 200),
+        storable(message, _MESSAGE_LIMIT),
+        storable(traceback, _TRACEBACK_LIMIT),
+    )
+
+
+def failure_of(error: BaseException) -> Failure:
+    import traceback
+
+    try:
+        message = str(error)
+    except Exception:
+        message = "<the exception's __str__ raised>"
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("jobyard."):
+        frames = frames.tb_next
+    lines = traceback.format_exception(type(error), error, frames)
+    return failure(type(error).__name__, message, "".join(lines))
+
+
+# The endings that a store brings about by itself.
+EXPIRED = Failure("Expired", "the job expired before it could start").encode()
+WORKER_LOST = Failure("WorkerLost", f"the job lost its worker {MAX_RESCUES} times").encode()
+FLOW_FAILED = Failure("FlowFailed", "a job of this flow did not complete").encode()
+
+
+def rescue_delay() -> int:
+    """Spread, so that a job which kills whole workers parts from its neighbours."""
+    return random.randrange(RESCUE_SPREAD)
+
+
+def append_error(errors: str | None, error: str, now: int) -> str:
+    earlier = errors.split("\n") if errors else []
+    return "\n".join([*earlier, f"{now} {error}"][-ERRORS_KEPT:])
+
+
+def decode_errors(errors: str | None) -> list[JobError]:
+    decoded = []
+    for line in errors.split("\n") if errors else ():
+        instant, _, text = line.partition(" ")
+        error = json.decode(text, type=Failure)
+        decoded.append(
+            JobError(error.type, error.message, error.traceback, to_datetime(int(instant)))
+        )
+    return decoded

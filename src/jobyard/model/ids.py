@@ -1,0 +1,25 @@
+"""Job ids: UUIDv7, made in runs so that a bulk enqueue pays for randomness once."""
+
+import os
+import time
+
+_SUFFIXES = [f"{n:03x}" for n in range(0x1000)]
+
+
+def new_id() -> str:
+    return _prefix() + "000"
+
+
+def new_ids(count: int) -> list[str]:
+    ids: list[str] = []
+    while len(ids) < count:
+        prefix = _prefix()
+        ids += [prefix + suffix for suffix in _SUFFIXES[: count - len(ids)]]
+    return ids
+
+
+def _prefix() -> str:
+    """All but the last three digits: the time to a 4096th of a millisecond, then 48 random bits."""
+    millis, nanos = divmod(time.time_ns(), 1_000_000)
+    clock, noise = f"{millis:012x}", os.urandom(6).hex()
+    return f"{clock[:8]}-{clock[8:]}-7{_SUFFIXES[nanos // 245]}-8{noise[:3]}-{noise[3:]}"

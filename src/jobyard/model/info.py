@@ -1,0 +1,102 @@
+"""A job as users see it."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from msgspec import Struct, json
+
+from jobyard.model.failures import JobError, decode_errors
+from jobyard.model.outcomes import Notes
+from jobyard.model.policy import stored_options
+from jobyard.model.records import Record
+from jobyard.model.states import Kind, State
+from jobyard.model.times import optional_datetime, to_datetime
+
+
+class Progress(NamedTuple):
+    done: int | float
+    total: int | float | None = None
+
+
+class JobInfo(Struct, frozen=True):
+    id: str
+    state: State
+    task: str
+    queue: str
+    params: dict[str, Any]
+    """The arguments in their JSON form."""
+    parent: str | None
+    attempts: int
+    """Attempts spent. A run that succeeds spends none."""
+    errors: list[JobError]
+    progress: Progress | None
+    created_at: datetime
+    run_at: datetime | None
+    """When it is, or last became, due."""
+    started_at: datetime | None
+    finished_at: datetime | None
+    expires_at: datetime | None
+    kind: Kind
+    priority: int
+    group: str | None
+    unique: str | None
+    label: str | None
+    description: str | None
+    meta: dict[str, str]
+    cause: str | None
+    worker: str | None
+    rescues: int
+    cancelling: bool
+    """It was cancelled, and its code or its members have yet to stop."""
+    note: str | None
+    """Why it was put off, when no error says so."""
+
+
+def info_of(record: Record) -> JobInfo:
+    return JobInfo(
+        id=record.id,
+        state=record.state,
+        task=record.task,
+        queue=record.queue,
+        params=_params(record.args),
+        parent=record.parent,
+        attempts=record.attempts,
+        errors=decode_errors(record.errors),
+        progress=json.decode(record.progress, type=Progress) if record.progress else None,
+        created_at=to_datetime(record.created_at),
+        run_at=optional_datetime(record.due_at),
+        started_at=optional_datetime(record.started_at),
+        finished_at=optional_datetime(record.finished_at),
+        expires_at=optional_datetime(record.expires_at),
+        kind=record.kind,
+        priority=record.priority,
+        group=record.group,
+        unique=record.unique,
+        label=record.label,
+        description=record.description,
+        meta=stored_options(record.options).meta or {},
+        cause=record.cause,
+        worker=record.worker,
+        rescues=record.rescues,
+        cancelling=record.cancelling,
+        note=json.decode(record.notes, type=Notes).note if record.notes else None,
+    )
+
+
+def _params(args: str) -> dict[str, Any]:
+    try:
+        return json.decode(args, type=dict[str, Any])
+    except ValueError:
+        return {}  # A damaged job must still be listed; its error says what is wrong.
+
+
+class WorkerInfo(Struct, frozen=True):
+    id: str
+    host: str
+    pid: int
+    queues: list[str]
+    """Names or globs."""
+    processes: int
+    concurrency: int
+    started_at: datetime
+    seen_at: datetime | None = None

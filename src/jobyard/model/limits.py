@@ -1,0 +1,76 @@
+"""A queue's limits, and the window that enforces its rate."""
+
+from msgspec import Struct, field, structs
+
+from jobyard.model.errors import InvalidJob
+from jobyard.model.times import Duration, micros, seconds
+
+_WINDOW_SLICES = 64
+_LARGEST = 2**31 - 1
+
+
+class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Limits on one queue, across all workers. `None` is no limit.
+
+    At most `concurrency` jobs run at once, at most `rate` are claimed in any `per` seconds, and
+    at most `capacity` are unfinished.
+    """
+
+    concurrency: int | None = None
+    rate: int | None = None
+    per: Duration = 1
+    capacity: int | None = None
+
+
+LimitValues = dict[str, int | float | None]
+"""Some of the fields of `Limits`, checked, with `per` in seconds."""
+
+
+def limit_values(given: dict[str, object]) -> LimitValues:
+    values: LimitValues = {}
+    for name, value in given.items():
+        if name == "per":
+            values[name] = 1 if value is None else seconds(name, value, positive=True)
+        elif value is None or (type(value) is int and 1 <= value <= _LARGEST):
+            values[name] = value
+        else:
+            raise InvalidJob(f"{name} must be a whole number above 0, or None, not {value!r:.50}")
+    return values
+
+
+def declared_values(limits: Limits) -> LimitValues:
+    return limit_values(structs.asdict(limits))
+
+
+def effective_limits(declared: LimitValues, overrides: LimitValues) -> Limits:
+    return Limits(**(declared | overrides))  # type: ignore[arg-type]
+
+
+class RateWindow(Struct):
+    """Recent claims as (instant, count), oldest first.
+
+    Each instant is rounded up to a 64th of the period. That bounds the list, and errs towards
+    claiming less.
+    """
+
+    spent: list[tuple[int, int]] = field(default_factory=list)
+
+    def allowance(self, limits: Limits, now: int) -> int:
+        assert limits.rate is not None
+        self.spent = [entry for entry in self.spent if entry[0] + _period(limits) > now]
+        return max(0, limits.rate - sum(count for _, count in self.spent))
+
+    def spend(self, limits: Limits, now: int, count: int) -> None:
+        grain = max(1, _period(limits) // _WINDOW_SLICES)
+        instant = -(-now // grain) * grain
+        if self.spent and self.spent[-1][0] >= instant:
+            instant, earlier = self.spent.pop()
+            count += earlier
+        self.spent.append((instant, count))
+
+    def opens_in(self, limits: Limits, now: int) -> int:
+        return self.spent[0][0] + _period(limits) - now
+
+
+def _period(limits: Limits) -> int:
+    return micros(seconds("per", limits.per))

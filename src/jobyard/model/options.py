@@ -1,0 +1,129 @@
+"""The options of a job: their names, their checks, and how they combine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from jobyard.model import names
+from jobyard.model.errors import InvalidJob
+from jobyard.model.policy import Backoff
+from jobyard.model.times import Duration, aware, seconds
+
+if TYPE_CHECKING:
+    from jobyard.model.records import Profile
+    from jobyard.model.specs import Spec
+
+_MAX_DESCRIPTION = 4096
+_MAX_META = 32
+
+
+class TaskOptions(TypedDict, total=False):
+    queue: str
+    priority: int
+    max_attempts: int
+    backoff: Backoff
+    timeout: Duration | None
+    on_failure: Spec[Any] | None
+
+
+class JobOptions(TaskOptions, total=False):
+    id: str | None
+    delay: Duration | None
+    run_at: datetime | None
+    expires: Duration | datetime | None
+    group: str | None
+    group_limit: int
+    unique: str | None
+    label: str | None
+    description: str | None
+    on_finish: Spec[Any] | None
+    meta: Mapping[str, str] | None
+
+
+HANDED_DOWN = (
+    *("queue", "priority", "max_attempts", "backoff", "timeout"),
+    *("expires", "group", "group_limit"),
+)
+"""What a flow passes to members that do not set their own."""
+
+
+class Options:
+    """Only what was said, checked. Never changed, so that the profile made from it can be kept."""
+
+    __slots__ = ("given", "profile")
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
+        self.profile: Profile | None = None
+
+    def updated(self, raw: Mapping[str, Any], allowed: Container[str] | None = None) -> Options:
+        """With these on top. `None` takes an option away, but as a timeout it means no limit."""
+        more = {}
+        for name, value in raw.items():
+            if name not in _CHECKS:
+                raise InvalidJob(f"there is no option {name!r}{names.suggestion(name, _CHECKS)}")
+            if allowed is not None and name not in allowed:
+                raise InvalidJob(f"{name} belongs to one job: give it to task.using()")
+            more[name] = None if value is None else _CHECKS[name](name, value)
+        if more.get("delay") is not None and more.get("run_at") is not None:
+            raise InvalidJob("give delay or run_at, not both")
+        if more.get("delay") is not None or more.get("run_at") is not None:
+            more = {"delay": None, "run_at": None} | more
+        given = self.given | more
+        return Options({k: v for k, v in given.items() if v is not None or k == "timeout"})
+
+
+def _whole(lowest: int, highest: int) -> Callable[[str, Any], int]:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
+            raise InvalidJob(
+                f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r:.50}"
+            )
+        return int(value)
+
+    return check
+
+
+def _spec(name: str, value: Any) -> Spec[Any]:
+    from jobyard.model.specs import Spec
+
+    if not isinstance(value, Spec):
+        raise InvalidJob(f"{name} must be a spec, such as task.spec(), not {type(value).__name__}")
+    if "id" in value.options.given:
+        raise InvalidJob(f"an {name} spec takes no id, since it may be enqueued more than once")
+    return value
+
+
+def _meta(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping) or len(value) > _MAX_META:
+        raise InvalidJob(f"meta must be a mapping of at most {_MAX_META} strings")
+    return {names.key("a meta key", key): _text("a meta value", value[key]) for key in value}
+
+
+def _text(name: str, value: Any) -> str:
+    return names.key(name, value, shortest=0, longest=_MAX_DESCRIPTION)
+
+
+check_count = _whole(0, 1_000_000_000)
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "queue": lambda _, value: names.queue_name(value),
+    "priority": _whole(-100, 100),
+    "max_attempts": _whole(1, 1_000_000),
+    "backoff": lambda name, value: value if callable(value) else seconds(name, value),
+    "timeout": lambda name, value: seconds(name, value, positive=True),
+    "on_failure": _spec,
+    "on_finish": _spec,
+    "id": names.key,
+    "delay": seconds,
+    "run_at": aware,
+    "expires": lambda name, value: (aware if isinstance(value, datetime) else seconds)(name, value),
+    "group": names.key,
+    "group_limit": _whole(1, 1_000_000),
+    "unique": names.key,
+    "label": names.key,
+    "description": _text,
+    "meta": _meta,
+}

@@ -1,0 +1,158 @@
+"""When a recurring job ticks."""
+
+import hashlib
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice, takewhile
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from msgspec import Struct, json
+
+from jobyard.model import names
+from jobyard.model.errors import InvalidJob
+from jobyard.model.options import check_count
+from jobyard.model.records import ScheduleRecord
+from jobyard.model.specs import Spec
+from jobyard.model.times import (
+    DAY,
+    SECOND,
+    Duration,
+    micros,
+    optional_datetime,
+    seconds,
+    to_datetime,
+    to_instant,
+)
+
+TICKS_AT_ONCE = 1000
+
+_ON_TIME = SECOND
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+
+class _Stored(Struct):
+    """A schedule's definition. Any change to it starts the schedule afresh."""
+
+    task: str
+    cron: str | None
+    every: float | None
+    tz: str
+    catch_up: int
+    arguments_digest: str
+
+
+class ScheduleInfo(Struct, frozen=True):
+    name: str
+    task: str
+    cron: str | None
+    every: float | None
+    tz: str
+    catch_up: int
+    last_at: datetime | None
+    next_at: datetime
+
+
+def schedule_info(record: ScheduleRecord) -> ScheduleInfo:
+    stored = json.decode(record.definition, type=_Stored)
+    timing = (stored.cron, stored.every, stored.tz, stored.catch_up)
+    times = (optional_datetime(record.last_at), to_datetime(record.next_at))
+    return ScheduleInfo(record.name, stored.task, *timing, *times)
+
+
+class Schedule:
+    def __init__(
+        self,
+        name: str,
+        spec: Spec[Any],
+        cron: str | None,
+        every: Duration | None,
+        tz: str,
+        catch_up: int,
+    ) -> None:
+        self.name = names.key("a schedule's name", name)
+        if not isinstance(spec, Spec):
+            raise InvalidJob(f"schedule {name!r} needs a spec, such as task.spec()")
+        if "id" in spec.options.given:
+            raise InvalidJob(f"schedule {name!r}: its spec takes no id, as each tick is a new job")
+        if (cron is None) == (every is None):
+            raise InvalidJob(f"schedule {name!r} needs either cron= or every=")
+        self.spec = spec
+        self._zone = _zone(tz)
+        self._cron = cron and _SHORTHANDS.get(cron, cron)
+        period = None if every is None else seconds("every", every, positive=True)
+        self._every = None if period is None else micros(period)
+        self._catch_up = check_count("catch_up", catch_up)
+        if cron is not None:
+            self._check_cron(cron)
+        digest = hashlib.sha256((spec.payload or repr(spec.params)).encode()).hexdigest()[:16]
+        stored = _Stored(spec.task, cron, period, str(tz), catch_up, digest)
+        self.definition = json.encode(stored).decode()
+
+    def _check_cron(self, cron: str) -> None:
+        try:
+            next(CronSim(str(self._cron), datetime.now(self._zone)))
+        except (CronSimError, StopIteration) as error:
+            reason = str(error).lower() or "it never comes"
+            raise InvalidJob(f"schedule {self.name!r}: cron {cron!r}: {reason}") from None
+
+    def ticks_after(self, instant: int) -> Iterator[int]:
+        if self._every:
+            while True:
+                instant += self._every
+                yield instant
+        start = to_datetime(instant).astimezone(self._zone)
+        # Started inside a repeated hour, cronsim goes back to that hour's first pass.
+        ticks = map(to_instant, CronSim(str(self._cron), start))
+        yield from (tick for tick in ticks if tick > instant)
+
+    def first(self, now: int, last_at: int | None) -> ScheduleRecord:
+        return ScheduleRecord(self.name, self.definition, last_at, next(self.ticks_after(now)))
+
+    def advance(
+        self, record: ScheduleRecord, now: int, present_since: int
+    ) -> tuple[ScheduleRecord, int]:
+        """The record after its due ticks, and how many jobs those give.
+
+        A tick was missed if it is well overdue and came before this worker was there to see it.
+        """
+        first = record.next_at
+        missed = first < min(present_since, now - _ON_TIME)
+        if missed:
+            first = self._earliest_to_catch_up(first, now)
+        later = takewhile(lambda tick: tick <= now, self.ticks_after(first))
+        due = [first, *islice(later, TICKS_AT_ONCE - 1)]
+        count = min(len(due), self._catch_up) if missed else len(due)
+        next_at = next(self.ticks_after(due[-1]))
+        last_at = due[-1] if count else record.last_at
+        return ScheduleRecord(self.name, self.definition, last_at, next_at), count
+
+    def _earliest_to_catch_up(self, first: int, now: int) -> int:
+        """Skip to the newest `catch_up` ticks without visiting a long downtime's every one."""
+        wanted = max(1, self._catch_up)
+        if self._every:
+            return first + max(0, (now - first) // self._every + 1 - wanted) * self._every
+        span = SECOND
+        while True:
+            start = max(first - 1, now - span)
+            ticks = list(takewhile(lambda tick: tick <= now, self.ticks_after(start)))
+            if len(ticks) >= wanted or start < first:
+                return ticks[-wanted:][0] if ticks else first
+            span = span * 8 if span < DAY else span * 2
+
+
+def _zone(tz: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(str(tz))
+    except (KeyError, ValueError, OSError):
+        from zoneinfo import available_timezones
+
+        hint = names.suggestion(str(tz), available_timezones())
+        raise InvalidJob(f"there is no time zone {tz!r}{hint}") from None

@@ -1,0 +1,40 @@
+"""The words for where a job stands."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    SCHEDULED = "scheduled"
+    BLOCKED = "blocked"
+    READY = "ready"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self in FINAL
+
+
+FINAL = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
+
+
+class Kind(StrEnum):
+    TASK = "task"
+    PIPELINE = "pipeline"
+    PARALLEL = "parallel"
+    PARENT = "parent"
+    """A task that returned a spec. From then on it behaves as a pipeline of one step."""
+
+
+class Verdict(StrEnum):
+    """What came of cancelling, retrying or removing one job. Only `OK` is true."""
+
+    OK = "ok"
+    NOT_FOUND = "not_found"
+    WRONG_STATE = "wrong_state"
+    CONFLICT = "conflict"
+
+    def __bool__(self) -> bool:
+        return self is Verdict.OK

@@ -1,0 +1,109 @@
+"""One SQLite connection that threads share and that never crosses a fork."""
+
+import contextlib
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from jobyard.model.errors import ConfigurationError, StoreUnavailable
+from jobyard.stores.contract import CALL_DEADLINE
+
+T = TypeVar("T")
+
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_OUT_OF_REACH = (
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_NOMEM,
+    sqlite3.SQLITE_CORRUPT,
+)
+
+
+class SharedConnection:
+    def __init__(self, path: str, location: str, prepare: Callable[[sqlite3.Connection], None]):
+        self._path = path
+        self._location = location
+        self._prepare = prepare
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        with _registry_lock:
+            _registry.add(self)
+
+    def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work`, again for as long as another process has the file."""
+        deadline = time.monotonic() + CALL_DEADLINE
+        while self._lock.acquire(timeout=max(0, deadline - time.monotonic())):
+            try:
+                return work(self._connection or self._open())
+            except sqlite3.DatabaseError as error:
+                self._raise_unless_busy(error)
+            finally:
+                self._lock.release()
+            if time.monotonic() > deadline:
+                break
+            # SQLite's own wait grows to 100 ms between tries, and so starves behind a busy worker.
+            time.sleep(random.uniform(0.0002, 0.002))
+        raise StoreUnavailable(f"{self._location} is locked by another writer")
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection and self._path != ":memory:":
+                self._connection.close()
+                self._connection = None
+
+    def _open(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
+        )
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(connection.close)
+            self._prepare(connection)
+            on_error.pop_all()
+        self._connection = connection
+        return connection
+
+    def _raise_unless_busy(self, error: sqlite3.DatabaseError) -> None:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_NOTADB:
+            raise ConfigurationError(f"{self._location} is not an SQLite database") from error
+        if code in _OUT_OF_REACH:
+            self.close()
+            raise StoreUnavailable(f"{self._location}: {error}") from error
+        if code not in _BUSY:
+            raise error
+
+
+# A child inherits SQLite's notes of the locks it holds, but not the locks. Its parent could then
+# delete the write-ahead log under it. So every connection is closed before a fork.
+_registry: weakref.WeakSet[SharedConnection] = weakref.WeakSet()
+_registry_lock = threading.Lock()
+_held_for_fork: list[SharedConnection] = []
+
+
+def _before_fork() -> None:
+    _registry_lock.acquire()
+    for shared in list(_registry):
+        shared._lock.acquire()
+        _held_for_fork.append(shared)
+        shared.close()
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop()._lock.release()
+    _registry_lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

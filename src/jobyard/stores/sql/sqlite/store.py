@@ -1,0 +1,198 @@
+"""Transactions, the schema and wake-ups on one SQLite file."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from jobyard.model.errors import ConfigurationError, JobyardError
+from jobyard.model.records import Finding, NewJob, Retention
+from jobyard.stores.contract import SCHEMA_VERSION, check_version
+from jobyard.stores.sql.sqlite.connection import SharedConnection
+from jobyard.stores.sql.sqlite.tables import SqliteTables, render
+from jobyard.stores.transactional.store import TransactionalStore, are_plain
+from jobyard.stores.transactional.tables import Tables
+from jobyard.stores.urls import scheme_of
+
+T = TypeVar("T")
+
+_MEMORY = ":memory:"
+_OLDEST_SQLITE = (3, 35)
+_WATCH_INTERVAL = 0.003
+_LONG_LOG = 16 * 2**20
+
+
+class SqliteStore(TransactionalStore):
+    remote = False
+
+    def __init__(self, url: str, namespace: str, retention: Retention) -> None:
+        self.path = _path_of(url)
+        private = self.path == _MEMORY
+        super().__init__("memory://" if private else f"sqlite:///{self.path}", namespace, retention)
+        self._writer = SharedConnection(self.path, self.location, self._prepare)
+        self._reader = (
+            self._writer if private else SharedConnection(self.path, self.location, self._prepare)
+        )
+        self._wakers: list[Callable[[], None]] = []
+        self.private = private
+        self.time_skipped = 0
+        """Moves the clock on, for `app.testing()`."""
+
+    def _tables(self, connection: sqlite3.Connection) -> SqliteTables:
+        # A file has no clock but its machine's.
+        now = time.clock_gettime_ns(time.CLOCK_REALTIME) // 1000 + self.time_skipped
+        return SqliteTables(connection, self.namespace, now)
+
+    def _read(self, work: Callable[[Tables], T]) -> T:
+        return self._reader.run(lambda connection: work(self._tables(connection)))
+
+    def _write(self, work: Callable[[Tables], T], *, repeatable: bool = True) -> T:
+        def transact(connection: sqlite3.Connection) -> T:
+            before = connection.total_changes
+            with _transaction(connection):
+                answer = work(self._tables(connection))
+            if connection.total_changes != before:
+                self._wake()
+                self._shorten_log(connection)
+            return answer
+
+        return self._writer.run(transact)
+
+    def add(self, jobs: Sequence[NewJob], *, waive_capacity: bool = False) -> list[str]:
+        def insert_one(connection: sqlite3.Connection) -> bool:
+            return self._tables(connection).insert_one(jobs[0])
+
+        if len(jobs) == 1 and are_plain(jobs) and self._writer.run(insert_one):
+            self._wake()
+            return [jobs[0].id]
+        return super().add(jobs, waive_capacity=waive_capacity)
+
+    def _shorten_log(self, connection: sqlite3.Connection) -> None:
+        """Overlapping readers keep the log from ever starting over, unless a writer waits."""
+        if self.private:
+            return
+        with contextlib.suppress(OSError, sqlite3.OperationalError):
+            if os.path.getsize(f"{self.path}-wal") > _LONG_LOG:
+                connection.execute("PRAGMA busy_timeout = 100")
+                try:
+                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                finally:
+                    connection.execute("PRAGMA busy_timeout = 0")
+
+    def _wake(self) -> None:
+        for wake in self._wakers:
+            wake()
+
+    def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        stopped = threading.Event()
+
+        def stop() -> None:
+            self._wakers = [other for other in self._wakers if other is not wake]
+            stopped.set()
+
+        self._wakers = [*self._wakers, wake]
+        if not self.private:
+            watcher = threading.Thread(
+                target=self._watch_file, args=(wake, stopped), name="jobyard-watch", daemon=True
+            )
+            watcher.start()
+        return stop
+
+    def _watch_file(self, wake: Callable[[], None], stopped: threading.Event) -> None:
+        seen = None
+        while not stopped.wait(_WATCH_INTERVAL):
+            try:
+                version = self._reader.run(_data_version)
+            except JobyardError:
+                stopped.wait(1)
+            else:
+                if version != seen:
+                    seen = version
+                    wake()
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise ConfigurationError(f"SQLite 3.35 is needed, and this is {sqlite3.sqlite_version}")
+        # Only a new file takes the page size. A commit rewrites whole pages, so small ones are quick.
+        connection.execute("PRAGMA page_size = 2048")
+        connection.execute("PRAGMA journal_mode = WAL").fetchall()
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA fullfsync = ON")  # Without it, macOS does not flush the drive.
+        connection.execute("PRAGMA temp_store = MEMORY")
+        connection.execute("PRAGMA cache_size = -8192")
+        if self._version(connection) is None:
+            with _transaction(connection):
+                if self._version(connection) is None:
+                    self._create_schema(connection)
+
+    def _version(self, connection: sqlite3.Connection) -> int | None:
+        tables = self._tables(connection)
+        name = f"{self.namespace}_entries"
+        if not tables.query("SELECT 1 FROM sqlite_master WHERE name = ?", name):
+            return None
+        version = int(tables.entry("schema", "version") or 0)
+        check_version(version, self.location)
+        return version
+
+    def _create_schema(self, connection: sqlite3.Connection) -> None:
+        with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as file:
+            script = render(file.read(), self.namespace)
+        # Not executescript, which would commit the transaction that keeps racing creators apart.
+        for statement in script.split(";\n"):
+            connection.execute(statement)
+
+    def migrate(self) -> int:
+        self._writer.run(self._version)
+        return SCHEMA_VERSION
+
+    def diagnose(self) -> list[Finding]:
+        def setting(name: str) -> object:
+            return self._writer.run(lambda db: db.execute(f"PRAGMA {name}").fetchall()[0][0])
+
+        findings = [Finding("server", f"SQLite {sqlite3.sqlite_version}")]
+        if self.private:
+            cure = "use sqlite:///jobyard.db or a server"
+            return [*findings, Finding("durability", "jobs go when this process ends", cure)]
+        if (mode := setting("journal_mode")) == "wal":
+            findings.append(Finding("durability", "write-ahead log, flushed at every commit"))
+        else:
+            cure = "keep the file on a local disk, where SQLite can use a write-ahead log"
+            findings.append(Finding("durability", f"the journal mode is {mode}", cure))
+        if (size := os.path.getsize(f"{self.path}-wal")) > 4 * _LONG_LOG:
+            cure = "find the program that keeps a read transaction open on the file, and end it"
+            findings.append(Finding("old transactions", f"the log has grown to {size:,} B", cure))
+        return findings
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+@contextlib.contextmanager
+def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+def _data_version(connection: sqlite3.Connection) -> object:
+    return connection.execute("PRAGMA data_version").fetchall()
+
+
+def _path_of(url: str) -> str:
+    rest = url.partition("://")[2]
+    if scheme_of(url) == "memory" or rest in ("", f"/{_MEMORY}"):
+        return _MEMORY
+    path = rest.partition("?")[0]
+    if not path.startswith("/") or path == "/":
+        raise ConfigurationError(
+            "an SQLite URL is sqlite:///relative.db or sqlite:////absolute/path.db"
+        )
+    return os.path.abspath(os.path.expanduser(path[1:]))

@@ -1,0 +1,110 @@
+"""The statements that are SQLite's own. Batches travel as one JSON parameter."""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from msgspec import json, structs
+
+from jobyard.model.records import NewJob
+from jobyard.stores.sql.tables import SqlTables, Values
+from jobyard.stores.transactional.rows import COLUMNS, Row, lane_of
+from jobyard.stores.transactional.tables import Collision, Tally
+
+_PLAIN_COLUMNS = "id, args, state, queue, lane, task, options, created_at, due_at"
+
+# The WHERE is the whole of the check for a capacity: the general path looks closer.
+_INSERT_ONE = f"""INSERT INTO {{jobs}} ({_PLAIN_COLUMNS})
+    SELECT ?1, ?2, 'ready', ?3, ?4, ?5, ?6, ?7, ?7
+    WHERE NOT EXISTS (SELECT 1 FROM {{entries}} WHERE kind = 'queue' AND name = ?3)
+    ON CONFLICT DO NOTHING"""
+_INSERT_RUN = f"""INSERT OR IGNORE INTO {{jobs}} ({_PLAIN_COLUMNS})
+    SELECT key, value, 'ready', ?2, ?3, ?4, ?5, ?6, ?6 FROM json_each(?1)"""
+_INSERT = f"""INSERT INTO {{jobs}} ({", ".join(COLUMNS[1:])})
+    VALUES ({", ".join("?" * len(COLUMNS[1:]))})"""
+# The unary plus keeps the planner on the primary key.
+_COMPLETE = """UPDATE OR FAIL {jobs}
+    SET state = 'completed', finished_at = ?, prune_at = ?, notes = NULL, result = ?
+    WHERE token = ? AND +state = 'running' AND stop = 0 AND seq """
+
+
+@lru_cache(maxsize=1024)
+def render(sql: str, namespace: str) -> str:
+    return sql.format(
+        namespace=namespace,
+        jobs=f'"{namespace}_jobs"',
+        tallies=f'"{namespace}_tallies"',
+        entries=f'"{namespace}_entries"',
+        ints="json_each(?) AS v",
+        texts="json_each(?) AS v",
+        for_update="",
+        skip_locked="",
+        unindexed_state="+state",
+        unindexed_queue="+queue",
+    )
+
+
+class SqliteTables(SqlTables):
+    def __init__(self, connection: sqlite3.Connection, namespace: str, now: int) -> None:
+        self._connection = connection
+        self._namespace = namespace
+        self._now = now
+
+    def now(self) -> int:
+        return self._now
+
+    def lock(self) -> None:
+        """A write transaction already has the whole file."""
+
+    def query(self, sql: str, *parameters: Any) -> list[Any]:
+        return self._connection.execute(render(sql, self._namespace), parameters).fetchall()
+
+    def execute(self, sql: str, *parameters: Any) -> int:
+        return self._connection.execute(render(sql, self._namespace), parameters).rowcount
+
+    def _execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+        try:
+            return self._connection.executemany(render(sql, self._namespace), rows).rowcount
+        except sqlite3.IntegrityError as error:
+            raise Collision from error
+
+    def array(self, values: Values | Mapping[str, str]) -> str:
+        return json.encode(values).decode()
+
+    def insert_one(self, job: NewJob) -> bool:
+        """Insert a plain job in one statement, unless it exists or its queue has settings."""
+        profile = job.profile
+        values = (profile.queue, lane_of(profile), profile.task, profile.options, self._now)
+        return self.execute(_INSERT_ONE, job.id, job.args, *values) == 1
+
+    def insert_plain(self, jobs: Sequence[NewJob]) -> None:
+        for profile, run in groupby(jobs, attrgetter("profile")):
+            args: dict[str, str] = {}
+            for job in run:
+                args.setdefault(job.id, job.args)
+            values = (profile.queue, lane_of(profile), profile.task, profile.options, self._now)
+            self.execute(_INSERT_RUN, self.array(args), *values)
+
+    def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
+        if len(distinct := set(results.values())) == 1:  # Most tasks return None.
+            sql = _COMPLETE + "IN (SELECT value FROM {ints})"
+            return self.execute(sql, self._now, prune_at, *distinct, token, self.array([*results]))
+        rows = [(self._now, prune_at, result, token, seq) for seq, result in results.items()]
+        return self._execute_many(_COMPLETE + "= ?", rows)
+
+    def insert(self, rows: Sequence[Row]) -> None:
+        self._execute_many(_INSERT, [structs.astuple(row)[1:] for row in rows])
+
+    def update(self, columns: Sequence[str], changes: Sequence[Sequence[Any]]) -> None:
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        self._execute_many(f"UPDATE OR FAIL {{jobs}} SET {assignments} WHERE seq = ?", changes)
+
+    def tally(self, changes: Tally) -> None:
+        self._execute_many(
+            """INSERT INTO {tallies} (minute, queue, state, shard, amount) VALUES (?, ?, ?, 0, ?)
+            ON CONFLICT DO UPDATE SET amount = amount + excluded.amount""",
+            [(*key, amount) for key, amount in changes.items()],
+        )

@@ -1,0 +1,245 @@
+"""How one job moves between states, and what each move sets off.
+
+Moves only note their consequences: a parent to tell, a flow to advance, a group to admit from,
+follow-ups to add. `flows.conclude` then works through those in batches.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import json, structs
+
+from jobyard.model import failures
+from jobyard.model.ids import new_ids
+from jobyard.model.records import FollowUps, NewJob, Outcome, Retention
+from jobyard.model.states import FINAL, Kind
+from jobyard.stores.transactional.ledger import Ledger
+from jobyard.stores.transactional.rows import (
+    BLOCKED,
+    CANCEL,
+    CANCELLED,
+    CANCELLING,
+    COMPLETED,
+    DORMANT,
+    FAILED,
+    HOLDING,
+    READY,
+    REMOVE,
+    REVIVING,
+    RUNNING,
+    SCHEDULED,
+    STARTING,
+    WAITING,
+    Flow,
+    Row,
+    encode_flow,
+    new_rows,
+    starting,
+    trees,
+)
+from jobyard.stores.transactional.tables import Tables
+
+
+class Lifecycle(Ledger):
+    def __init__(self, tables: Tables, retention: Retention) -> None:
+        super().__init__(tables)
+        self.retention = retention
+        self.ended_members: list[Row] = []
+        self.flows_to_advance: dict[str, Row] = {}
+        self.follow_ups: list[NewJob] = []
+        self._causes: dict[str, str] = {}
+        self._groups: defaultdict[str, set[str]] = defaultdict(set)
+
+    # Coming in
+
+    def unstored(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[NewJob]]:
+        """The id that each tree will be known by, and the jobs that are really new."""
+        self.flush()  # An ending in this transaction may have freed a key.
+        whole = trees(jobs)
+        stored = self.tables.stored_ids([tree[0].id for tree in whole])
+        keys = [key for tree in whole if (key := tree[0].profile.unique) is not None]
+        holders = self.tables.key_holders(keys) if keys else {}
+        ids, fresh = [], []
+        for tree in whole:
+            id, key = tree[0].id, tree[0].profile.unique
+            if id not in stored and key is not None and key in holders:
+                id = holders[key]
+            elif id not in stored:
+                stored.add(id)
+                fresh += tree
+                if key is not None:
+                    holders[key] = id
+            ids.append(id)
+        return ids, fresh
+
+    def insert(self, jobs: Sequence[NewJob]) -> None:
+        rows = new_rows(jobs, self.now)
+        for row in rows:
+            row.cause = self._causes.get(row.id)
+            self.moved(row.queue, None, row.state)
+            if row.gate == WAITING and row.state == BLOCKED:
+                self.note_group(row.queue, row.group_name)
+        self.tables.insert(rows)
+        empty = [row.id for row in rows if row.flow and row.state == BLOCKED and row.wake_at]
+        self.flows_to_advance |= self.load(empty)
+
+    def start(self, row: Row) -> None:
+        self.change(row, **starting(row, self.now))
+        self._arrived(row)
+
+    def wake(self, row: Row) -> None:
+        """Its `wake_at` has come."""
+        if row.state == SCHEDULED and (row.due_at or 0) <= self.now:
+            waits = row.flow or row.gate == WAITING
+            self.change(row, state=BLOCKED if waits else READY, wake_at=None)
+        self._arrived(row)
+
+    def _arrived(self, row: Row) -> None:
+        if row.flow:
+            self.flows_to_advance[row.id] = row
+        elif row.gate == WAITING:
+            self.note_group(row.queue, row.group_name)
+
+    # Groups
+
+    def note_group(self, queue: str, group: str | None) -> None:
+        if group is not None:
+            self._groups[queue].add(group)
+
+    def admit(self) -> int:
+        """Make the head of each noted group ready if it may start. Returns how many were.
+
+        A group has one admitted job waiting at a time, and claiming that admits the next. This
+        keeps its order whatever the priorities, and makes groups take turns.
+        """
+        self.flush()
+        admitted = 0
+        while self._groups:
+            queue, groups = self._groups.popitem()
+            for head in self.tables.group_heads(queue, list(groups)):
+                due = head.state == BLOCKED or head.due_at <= self.now
+                if due and head.holders < head.group_limit and not head.ready_holders:
+                    self.moved(queue, head.state, READY)
+                    self.write(
+                        head.seq,
+                        {"state": READY, "gate": HOLDING, "due_at": self.now, "wake_at": None},
+                    )
+                    admitted += 1
+        return admitted
+
+    # Leaving a worker
+
+    def settle(self, row: Row, outcome: Outcome) -> None:
+        state = outcome.state.value
+        fields: dict[str, Any] = {}
+        if outcome.spent:
+            fields["attempts"] = row.attempts + 1
+        if outcome.error:
+            fields["errors"] = failures.append_error(row.errors, outcome.error, self.now)
+        if state != READY:
+            fields["notes"] = outcome.notes
+        if state in FINAL:
+            self.end(row, state, result=outcome.result, **fields)
+        elif row.stop:
+            self.end(row, CANCELLED, **fields)
+        elif state == READY:
+            self.hand_back(row)
+        elif state == SCHEDULED:
+            self._postpone(row, outcome.delay, **fields)
+        else:
+            self._become_parent(row, outcome.children or [], **fields)
+
+    def hand_back(self, row: Row) -> None:
+        if row.stop:
+            self.end(row, CANCELLED)
+        else:
+            self.change(row, state=READY, token=None, started_at=None)
+
+    def rescue(self, row: Row) -> None:
+        rescues = row.rescues + 1
+        if row.stop:
+            self.end(row, CANCELLED, rescues=rescues)
+        elif rescues >= failures.MAX_RESCUES:
+            self.fail(row, failures.WORKER_LOST, rescues=rescues, careful=1)
+        else:
+            self._postpone(row, failures.rescue_delay(), rescues=rescues, careful=1)
+
+    def _postpone(self, row: Row, delay: int, **fields: Any) -> None:
+        due_at = self.now + delay
+        self.change(row, state=SCHEDULED, due_at=due_at, wake_at=due_at, **fields)
+
+    def _become_parent(self, row: Row, children: Sequence[NewJob], **fields: Any) -> None:
+        self.note_group(row.queue, row.group_name)
+        flow = encode_flow(Flow(Kind.PARENT, size=1, pending=1))
+        self.change(row, state=BLOCKED, gate=None, flow=flow, expires_at=None, **fields)
+        self.insert(children)
+
+    # Endings
+
+    def end(self, row: Row, state: str, **fields: Any) -> None:
+        """Every ending of a job that is tied to others comes through here."""
+        if row.gate in (HOLDING, WAITING):
+            self.note_group(row.queue, row.group_name)
+            fields["gate"] = None
+        if row.state != RUNNING:
+            fields["wake_at"] = None
+        if row.parent:
+            self.ended_members.append(row)
+        elif row.stop == REMOVE:
+            fields["prune_at"] = self.now
+        else:
+            fields["prune_at"] = self.now + self.retention.of(state, bool(row.follow_ups))
+        self.change(row, state=state, finished_at=self.now, **fields)
+        if row.follow_ups:
+            planned = json.decode(row.follow_ups, type=FollowUps)
+            self._follow_up(
+                row, (planned.on_failure if state == FAILED else []) + planned.on_finish
+            )
+
+    def fail(self, row: Row, error: str, **fields: Any) -> None:
+        self.end(row, FAILED, errors=failures.append_error(row.errors, error, self.now), **fields)
+
+    def _follow_up(self, cause: Row, planned: list[NewJob]) -> None:
+        # Fresh ids, since a job that is retried by hand ends more than once.
+        renamed = dict(zip((job.id for job in planned), new_ids(len(planned)), strict=True))
+        for job in planned:
+            parent = job.parent and renamed[job.parent]
+            self.follow_ups.append(structs.replace(job, id=renamed[job.id], parent=parent))
+            self._causes[renamed[job.id]] = cause.id
+
+    def cancel(self, row: Row, stop: int = CANCEL) -> None:
+        """The row must be unfinished."""
+        if stop > row.stop:
+            self.change(row, stop=stop)
+        if row.flow:
+            flow = self.flow(row)
+            if flow.phase != CANCELLING:
+                flow.phase, flow.cursor = CANCELLING, 0
+            self.flows_to_advance[row.id] = row
+        elif row.state != RUNNING:
+            self.end(row, CANCELLED)
+
+    def revive(self, row: Row, *, members: bool = True) -> None:
+        """Undo a failed or cancelled ending. A job whose turn had come starts again at once."""
+        self.change(row, state=BLOCKED, finished_at=None, prune_at=None, expires_at=None, stop=0)
+        if parent := self.parent_of(row):
+            around = self.flow(parent)
+            around.pending += 1
+            around.failures -= 1
+            if row.gate == DORMANT and around.phase == STARTING:
+                around.cursor = min(around.cursor, row.ordinal)
+            self.flows_to_advance[parent.id] = parent
+        if row.flow:
+            flow = self.flow(row)
+            flow.phase, flow.cursor = (REVIVING, 0) if members else (STARTING, flow.size)
+            self.flows_to_advance[row.id] = row
+        else:
+            self.change(row, attempts=0, rescues=0, notes=None, progress=None)
+        if row.gate != DORMANT:
+            self.change(row, delay=0, due_at=None)
+            self.start(row)
+
+
+def is_retryable(row: Row) -> bool:
+    return row.state in FINAL and row.state != COMPLETED

@@ -1,0 +1,114 @@
+"""Where a runner lives: in a process of its own, or inside the embedding program."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from msgspec import json
+
+from jobyard.worker import wire
+from jobyard.worker.logs import log
+from jobyard.worker.process import LAUNCH_VARIABLE, Launch, Start
+from jobyard.worker.serial_runner import STOP_SIGNAL
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from jobyard.app import App
+
+
+class Body(ABC):
+    killable = False
+
+    @abstractmethod
+    def has_ended(self, wait: float = 0) -> bool: ...
+
+    def interrupt(self) -> None:
+        """Raise in the job that a serial runner is running."""
+
+    def kill(self) -> str:
+        """End it with all that it started, if that is possible, and say how it ended."""
+        return "stopped"
+
+
+class ProcessBody(Body):
+    killable = True
+
+    def __init__(self, app: App, launch: Launch, ends: wire.Ends, shared: bool) -> None:
+        lifeline, self._lifeline = os.pipe()
+        settings = app.settings
+        same = {"store": settings.url, "namespace": settings.namespace, "broker": settings.broker}
+        start = Start(launch, same, [str(path) for path in sys.path], shared, ends, lifeline)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-uP", "-c", "from jobyard.worker.process import main; main()"],
+                env=os.environ | {LAUNCH_VARIABLE: json.encode(start).decode()},
+                stdin=subprocess.DEVNULL,
+                stdout=2 if launch.stdout_to_stderr else None,
+                pass_fds=(*ends, lifeline),
+                start_new_session=True,  # Its own group to kill, and out of reach of Ctrl-C.
+            )
+        except OSError:
+            os.close(self._lifeline)
+            raise
+        finally:
+            for fd in (*ends, lifeline):
+                os.close(fd)
+
+    def has_ended(self, wait: float = 0) -> bool:
+        if wait:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(wait)
+        return self._process.poll() is not None
+
+    def interrupt(self) -> None:
+        self._process.send_signal(STOP_SIGNAL)
+
+    def kill(self) -> str:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self.has_ended(wait=1)
+        os.close(self._lifeline)
+        code = self._process.returncode
+        if code is None or code >= 0:
+            return f"exited with code {code}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+class EmbeddedBody(Body):
+    """A shared runner on the given loop, or else on a loop and a thread of its own."""
+
+    def __init__(self, app: App, ends: wire.Ends, loop: asyncio.AbstractEventLoop | None) -> None:
+        import asyncio
+
+        from jobyard.worker.shared_runner import SharedRunner, run_loop
+
+        self._ended = threading.Event()
+
+        async def serve() -> None:
+            try:
+                await SharedRunner(app, ends).serve()
+            except Exception:
+                log.exception("the embedded runner failed")
+            finally:
+                for fd in ends:
+                    os.close(fd)
+                self._ended.set()
+
+        if loop and not loop.is_closed():
+            self._serving = asyncio.run_coroutine_threadsafe(serve(), loop)
+        else:
+            thread = threading.Thread(target=run_loop, args=[serve()], name="jobyard-loop")
+            thread.daemon = True
+            thread.start()
+
+    def has_ended(self, wait: float = 0) -> bool:
+        return self._ended.wait(wait)

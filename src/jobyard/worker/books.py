@@ -1,0 +1,107 @@
+"""Telling the store what has become of a worker's jobs, and keeping their leases."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from msgspec import json
+
+from jobyard.model.failures import Failure
+from jobyard.model.names import printable
+from jobyard.model.records import Claimed, Outcome, Standing
+from jobyard.model.states import State
+from jobyard.model.times import SECOND, micros
+from jobyard.worker.logs import log
+from jobyard.worker.runner import Harvest, Reason
+from jobyard.worker.tokens import claimed_at
+
+if TYPE_CHECKING:
+    from jobyard.app import App
+
+Observer = Callable[[list[Outcome]], None]
+
+_MOST_OUTCOMES = 2500
+_MOST_BYTES = 8 * 2**20
+_REASONS = {Standing.CANCELLED: Reason.CANCELLED, Standing.LOST: Reason.LOST}
+
+
+class Books:
+    def __init__(self, app: App, harvest: Harvest) -> None:
+        self._app = app
+        self._harvest = harvest
+        self._lease = micros(app.settings.lease)
+        self.renew_every = min(0.5, app.settings.lease / 4)
+        self.observers: list[Observer] = []
+        """Called on the supervisor's thread with each batch of outcomes that the store took."""
+
+    def settle(self) -> None:
+        """Write one batch. An outcome is dropped only once the store has answered."""
+        pending, progress = self._harvest.outcomes, self._harvest.progress
+        batch = _first_batch(pending)
+        if progress and (last := [one.job for one in batch if one.job.key in progress]):
+            self._heartbeat(last)
+        refused = self._app.store.settle(batch)
+        del pending[: len(batch)]
+        if refused:
+            log.warning("the store no longer held %d jobs for this worker", len(refused))
+            stale = set(map(id, refused))
+            batch = [outcome for outcome in batch if id(outcome) not in stale]
+        for outcome in batch:
+            if outcome.error:
+                self._log_failure(outcome)
+        if log.isEnabledFor(logging.DEBUG):
+            for outcome in batch:
+                log.debug("job %r is now %s", outcome.job.id, outcome.state)
+        for observe in self.observers:
+            observe(batch)
+
+    def renew(self, held: Iterable[Claimed]) -> dict[tuple[int, str], Reason]:
+        """Renew all but the freshest leases, and return the jobs that must stop."""
+        old = monotonic() - self.renew_every / 2
+        jobs = [*held, *(outcome.job for outcome in self._harvest.outcomes)]
+        by_token = {job.token: job for job in jobs}
+        tokens = {token for token, job in by_token.items() if claimed_at(job) < old}
+        jobs = [job for job in jobs if job.token in tokens]
+        return {
+            (job.key, job.token): _REASONS[standing]
+            for job, standing in zip(jobs, self._heartbeat(jobs), strict=True)
+            if standing is not Standing.HELD
+        }
+
+    def _heartbeat(self, jobs: list[Claimed]) -> list[Standing]:
+        noted = self._harvest.progress
+        progress = {job.key: noted[job.key] for job in jobs if job.key in noted}
+        standings = self._app.store.heartbeat(jobs, self._lease, progress) if jobs else []
+        for key in progress:
+            del noted[key]
+        return standings
+
+    def _log_failure(self, outcome: Outcome) -> None:
+        job, error = outcome.job, json.decode(outcome.error or "", type=Failure)
+        if outcome.state is State.FAILED:
+            level, what = logging.ERROR, "failed"
+        else:
+            attempts = f"{job.attempts + 1} of {self._app.policy_of(job).max_attempts}"
+            level = logging.WARNING
+            what = f"attempt {attempts} failed, retrying in {outcome.delay / SECOND:.1f} s"
+        # An embedded worker logs through its program's formatter, so the line stands by itself.
+        line = printable(f"job {job.id} ({job.task}) {what}: {error.type}: {error.message}")
+        log.log(level, "%s", line, extra={"jobyard_job": (job.id, job.task)})
+
+
+def _first_batch(pending: list[Outcome]) -> list[Outcome]:
+    batch = pending[:_MOST_OUTCOMES]
+    while len(batch) > 1 and _weight(batch) > _MOST_BYTES:
+        del batch[len(batch) // 2 :]
+    return batch
+
+
+def _weight(batch: list[Outcome]) -> int:
+    return sum([len(one.result) if one.result else _other_weight(one) for one in batch])
+
+
+def _other_weight(outcome: Outcome) -> int:
+    return len(outcome.error or "") + sum(len(job.args) + 500 for job in outcome.children or ())

@@ -1,0 +1,65 @@
+"""A supervisor's contact with its store, and when that entitles it to rescue jobs."""
+
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+from jobyard.model.records import Swept
+from jobyard.stores.contract import CALL_DEADLINE
+from jobyard.worker.logs import log
+
+_PROBE_PAUSE = 0.25
+_SECOND_LOOK = 0.9
+"""Seconds for a living worker to renew a lease that lapsed while the store stood still."""
+_AFTER_OUTAGE = CALL_DEADLINE + 1.5
+"""Seconds for a living worker to give up on a dead connection, reconnect and renew."""
+
+
+class Contact:
+    def __init__(self, write: Callable[[], None], wake: Callable[[], None], lease: float) -> None:
+        """`write` is any harmless write: a store that only reads is still out of reach."""
+        self._write = write
+        self._wake = wake
+        self.reachable = True
+        self.since = monotonic()
+        # For all that a new worker knows, an outage has just ended.
+        self._rescue_from = self.since + min(max(lease, 2), _AFTER_OUTAGE)
+        self._suspicion: tuple[int, float] | None = None
+        self._closed = threading.Event()
+
+    def lose(self, error: Exception) -> None:
+        """Probe from a thread, so that the supervisor can go on enforcing timeouts."""
+        log.error("the store is out of reach; waiting for it: %s", error)
+        self.reachable, self._suspicion = False, None
+        threading.Thread(target=self._probe, name="jobyard-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        while not self._closed.wait(_PROBE_PAUSE):
+            try:
+                self._write()
+            except Exception as error:
+                log.debug("the store is still out of reach: %s", error)
+            else:
+                log.info("the store is back")
+                self.since = monotonic()
+                self._rescue_from = self.since + _AFTER_OUTAGE
+                self.reachable = True
+                self._wake()
+                return
+
+    def rescue_before(self) -> int | None:
+        """Leases that had lapsed at an earlier sweep, if their holders could since have renewed."""
+        if self._suspicion and monotonic() >= max(self._suspicion[1], self._rescue_from):
+            (instant, _), self._suspicion = self._suspicion, None
+            return instant
+        return None
+
+    def note(self, swept: Swept) -> None:
+        if not swept.lapsed:
+            self._suspicion = None
+        elif self._suspicion is None:
+            self._write()  # Whatever kept the others from renewing would stop this too.
+            self._suspicion = (swept.now, monotonic() + _SECOND_LOOK)
+
+    def close(self) -> None:
+        self._closed.set()

@@ -1,0 +1,114 @@
+"""Claiming jobs for a worker's pools."""
+
+from __future__ import annotations
+
+import math
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from jobyard.model import outcomes
+from jobyard.model.definition import Mode
+from jobyard.model.records import Claim, Claimed, ClaimRequest
+from jobyard.model.times import SECOND, micros
+from jobyard.worker.logs import log
+from jobyard.worker.pool import Pool
+from jobyard.worker.queues import ServedQueues
+from jobyard.worker.runner import Harvest
+from jobyard.worker.tokens import new_token
+
+if TYPE_CHECKING:
+    from jobyard.app import App
+
+POLL = 0.25
+"""Seconds between claims when nothing wakes the worker."""
+
+_BESIDE_BACKLOG = 0.05
+
+
+class _Mouth:
+    """One pool's claiming."""
+
+    def __init__(self, pool: Pool, skip: list[str]) -> None:
+        self.pool = pool
+        self.skip = skip
+        self.ask_at = 0.0
+        self.dry_at = -math.inf
+        """When a claim last found nothing."""
+        self.has_backlog = False
+
+
+class Intake:
+    def __init__(
+        self,
+        app: App,
+        worker: str,
+        queues: ServedQueues,
+        harvest: Harvest,
+        shared: Pool,
+        serial: Pool | None,
+    ) -> None:
+        self._app = app
+        self._worker = worker
+        self._queues = queues
+        self._harvest = harvest
+        self._lease = micros(app.settings.lease)
+        alone = [name for name, task in app.tasks.items() if task.mode is Mode.PROCESS]
+        together = [name for name in app.tasks if name not in alone]
+        # A pool claims only what it can run, so a full one holds up no other.
+        if serial is None or not alone:
+            self._mouths = [_Mouth(shared, [])]
+        elif not together:
+            self._mouths = [_Mouth(serial, [])]
+        else:
+            self._mouths = [_Mouth(serial, together), _Mouth(shared, alone)]
+        self.unanswered_token: str | None = None
+        self.unknown_tasks: set[str] = set()
+        self.sweep_at = math.inf
+
+    def rouse(self) -> None:
+        """Something may have become ready. Beside a backlog, a dry pool need not look each time."""
+        pause = _BESIDE_BACKLOG if any(mouth.has_backlog for mouth in self._mouths) else 0
+        for mouth in self._mouths:
+            mouth.ask_at = min(mouth.ask_at, mouth.dry_at + pause)
+
+    def next_claim(self, now: float) -> float:
+        """When a pool that has room will ask."""
+        return min((m.ask_at for m in self._mouths if any(m.pool.room(now))), default=math.inf)
+
+    def claim(self) -> None:
+        for mouth in list(self._mouths):
+            now = monotonic()
+            slots, ahead = mouth.pool.room(now)
+            if now >= mouth.ask_at and (slots or ahead):
+                self._claim_for(mouth, slots, ahead)
+
+    def _claim_for(self, mouth: _Mouth, slots: int, ahead: int) -> None:
+        token = self.unanswered_token = new_token(self._worker)
+        request = ClaimRequest(self._queues.order, token, self._lease, slots, ahead, mouth.skip)
+        claim = self._app.store.claim(request)
+        self.unanswered_token = None
+        now, jobs = monotonic(), claim.jobs
+        if claim.sweep_in is not None:
+            self.sweep_at = now + claim.sweep_in / SECOND
+        full = len(jobs) == slots + ahead
+        mouth.has_backlog = full and ahead > 0
+        mouth.dry_at = -math.inf if jobs else now
+        mouth.ask_at = 0 if full else now + min(POLL, (claim.retry_in or SECOND) / SECOND)
+        if jobs:
+            self._queues.served(jobs[0].queue)
+            mouth.pool.accept(self._known(claim))
+            self._mouths.sort(key=lambda other: other is not mouth)
+            for other in self._mouths[1:]:  # On a limited queue, these jobs were in its way.
+                other.ask_at = min(other.ask_at, other.dry_at + _BESIDE_BACKLOG)
+
+    def _known(self, claim: Claim) -> list[Claimed]:
+        unknown = {job.task for job in claim.jobs}.difference(self._app.tasks)
+        if not unknown:
+            return claim.jobs
+        for task in unknown - self.unknown_tasks:
+            log.warning("handing back jobs of the task %r, which this worker does not know", task)
+        self.unknown_tasks |= unknown
+        self._harvest.outcomes += [
+            outcomes.unknown_task(job, claim.now) for job in claim.jobs if job.task in unknown
+        ]
+        return [job for job in claim.jobs if job.task not in unknown]

@@ -1,0 +1,84 @@
+"""The start of a runner process."""
+
+import fcntl
+import gc
+import os
+import signal
+import sys
+
+from msgspec import Struct, json
+
+from jobyard.model.errors import JobyardError
+from jobyard.worker import wire
+from jobyard.worker.loading import load_app
+from jobyard.worker.logs import Logging, log
+
+LAUNCH_VARIABLE = "JOBYARD_RUNNER"
+"""The environment carries the launch, since a command line would show a URL's password."""
+
+
+class Launch(Struct, frozen=True):
+    """How a runner process gets the same app as its supervisor."""
+
+    target: str
+    logging: Logging = Logging()
+    stdout_to_stderr: bool = False
+
+
+class Start(Struct):
+    launch: Launch
+    settings: dict[str, str | None]
+    path: list[str]
+    shared: bool
+    ends: wire.Ends
+    lifeline: int
+
+
+def main() -> None:
+    start = json.decode(os.environ.pop(LAUNCH_VARIABLE), type=Start)
+    for fd in (*start.ends, start.lifeline):
+        os.set_inheritable(fd, False)
+    _die_with_supervisor(start.lifeline)
+    _leave_shutdown_to_supervisor()
+    sys.path[:] = start.path
+    start.launch.logging.apply()
+    try:
+        app = load_app(start.launch.target)
+        app.override(start.settings)
+        app.unconnected_store()  # Before any task can change the folder that a path starts from.
+    except JobyardError as error:
+        log.error("a runner cannot start: %s", error)
+        sys.exit(1)
+    gc.freeze()
+    if start.shared:
+        from jobyard.worker.shared_runner import SharedRunner, run_loop
+
+        run_loop(SharedRunner(app, start.ends).serve())
+    else:
+        from jobyard.worker.serial_runner import SerialRunner
+
+        SerialRunner(app, start.ends).serve()
+
+
+def _die_with_supervisor(lifeline: int) -> None:
+    """When the supervisor's end closes, the kernel signals this process and its subprocesses.
+
+    On Linux that needs no Python code to run, so it also ends a job that holds the GIL.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        signal.signal(signal.SIGIO, lambda *_: os.killpg(0, signal.SIGKILL))
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    try:
+        os.read(lifeline, 1)
+    except BlockingIOError:
+        return
+    sys.exit(1)  # It had closed already.
+
+
+def _leave_shutdown_to_supervisor() -> None:
+    """A service manager may send SIGTERM to every process at once."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

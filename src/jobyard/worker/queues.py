@@ -1,0 +1,83 @@
+"""Which queues a worker serves, in what order, and whether they have run dry."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from jobyard.model.names import queue_name
+from jobyard.model.records import Query, QueueStats
+from jobyard.model.states import State
+from jobyard.model.times import MINUTE
+
+if TYPE_CHECKING:
+    from jobyard.app import App
+
+_GLOB = re.compile(r"[*?\[\]!]")
+_PAGE = 500
+
+
+def serves(patterns: Iterable[str], queue: str) -> bool:
+    return any(fnmatchcase(queue, pattern) for pattern in patterns)
+
+
+class ServedQueues:
+    def __init__(self, app: App, patterns: Iterable[str] | None) -> None:
+        self._app = app
+        self._given = [patterns] if isinstance(patterns, str) else list(patterns or ())
+        for pattern in self._given:
+            queue_name(_GLOB.sub("x", pattern))
+        self.order: list[str] = []
+
+    @property
+    def patterns(self) -> list[str]:
+        if self._given:
+            return self._given
+        return sorted({"default", *(task.queue for task in list(self._app.tasks.values()))})
+
+    def refresh(self) -> bool:
+        """Follow new tasks and, for globs, new queues. Returns whether any were found."""
+        patterns = self.patterns
+        names = {pattern for pattern in patterns if not _GLOB.search(pattern)}
+        if any(map(_GLOB.search, patterns)):
+            names.update(q for q in self._app.store.ready_queues() if serves(patterns, q))
+        new = sorted(names.difference(self.order))
+        self.order = new + [name for name in self.order if name in names]
+        return bool(new)
+
+    def served(self, queue: str) -> None:
+        """It had the first pick, so it goes to the back: no queue starves another."""
+        self.order.remove(queue)
+        self.order.append(queue)
+
+    def stats(self) -> list[QueueStats]:
+        patterns = self.patterns
+        return [one for one in self._app.store.stats() if serves(patterns, one.name)]
+
+    def are_idle(self, met_unknown_tasks: bool) -> bool:
+        """Nothing is ready, running, or due within a minute. Paused queues do not count."""
+        # Twice, since a job can move from one count to the other between the two reads.
+        return all(self._look_idle(met_unknown_tasks) for _ in range(2))
+
+    def _look_idle(self, met_unknown_tasks: bool) -> bool:
+        stats = self.stats()
+        if any(one.running or (one.ready and not one.paused) for one in stats):
+            return False
+        waiting = [one.name for one in stats if one.unfinished and not one.paused]
+        due_in = self._app.store.next_due(waiting) if waiting else None
+        if due_in is None or due_in > MINUTE:
+            return True
+        return met_unknown_tasks and not any(map(self._has_known_job_soon, waiting))
+
+    def _has_known_job_soon(self, queue: str) -> bool:
+        """Jobs of unknown tasks come back every few seconds, and would keep a burst going."""
+        store, cursor = self._app.store, None
+        soon = store.now() + MINUTE
+        while True:
+            page = store.find(Query(states=[State.SCHEDULED], queue=queue), cursor, _PAGE)
+            if any(not job.notes and (job.due_at or 0) <= soon for job in page.records):
+                return True
+            if (cursor := page.cursor) is None:
+                return False

@@ -1,0 +1,60 @@
+"""The worker whose runners are processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from jobyard.model.errors import ConfigurationError
+from jobyard.worker.bodies import ProcessBody
+from jobyard.worker.logs import log
+from jobyard.worker.process import Launch
+from jobyard.worker.supervisor import DEFAULT_CONCURRENCY, Supervisor
+
+if TYPE_CHECKING:
+    from jobyard.app import App
+
+
+def process_worker(
+    app: App,
+    launch: Launch,
+    *,
+    queues: Iterable[str] | None = None,
+    processes: int | None = None,
+    concurrency: int = DEFAULT_CONCURRENCY,
+) -> Supervisor:
+    """`launch.target` must name `app`."""
+    if app.unconnected_store().private:
+        raise ConfigurationError(
+            "memory:// is private to one process, and a worker has several; "
+            "use app.worker() or a store such as sqlite:///jobyard.db"
+        )
+    for task in app.tasks.values():
+        _ = task.signature  # Annotations that cannot be used are found now, not by each job.
+    return Supervisor(
+        app,
+        lambda ends, shared: ProcessBody(app, launch, ends, shared),
+        queues=queues,
+        processes=processes or usable_cores(),
+        concurrency=concurrency,
+    )
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def stop_on_signals(supervisor: Supervisor, grace: float) -> None:
+    def stop(*_: object) -> None:
+        if supervisor.stopping:
+            supervisor.stop(0)
+        else:
+            supervisor.stop(grace)
+            log.info("stopping: running jobs have %g s; signal again to skip the wait", grace)
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)

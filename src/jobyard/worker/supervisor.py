@@ -1,0 +1,287 @@
+"""The loop that owns a worker's leases and deadlines. It runs no task code."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import selectors
+import threading
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from time import monotonic, sleep
+from typing import TYPE_CHECKING
+
+from msgspec import json
+
+from jobyard.model.errors import ConfigurationError, StoreUnavailable
+from jobyard.model.info import WorkerInfo
+from jobyard.model.times import SECOND
+from jobyard.worker import wire
+from jobyard.worker.bodies import Body
+from jobyard.worker.books import Books
+from jobyard.worker.contact import Contact
+from jobyard.worker.intake import POLL, Intake
+from jobyard.worker.logs import log
+from jobyard.worker.pool import Pool
+from jobyard.worker.queues import ServedQueues
+from jobyard.worker.runner import PATIENCE, Harvest, Reason, Runner
+from jobyard.worker.ticker import Ticker
+
+if TYPE_CHECKING:
+    from jobyard.app import App
+
+DEFAULT_CONCURRENCY = 100
+DEFAULT_GRACE = 25.0
+
+# Seconds.
+_TEND_EVERY = 0.025
+_SWEEP_EVERY = 0.5
+_SWEEP_GAP = 0.005
+_ANNOUNCE_EVERY = 5
+_IDLE_CHECK_GAP = 0.05
+_LINGER = 0.02
+_DISMISSAL = 5
+
+_WORTH_SETTLING = 500
+
+
+class Supervisor:
+    """`run` blocks its thread. `stop`, `wake`, `when_idle` and `concurrency` are for any thread."""
+
+    def __init__(
+        self,
+        app: App,
+        embody: Callable[[wire.Ends, bool], Body],
+        *,
+        queues: Iterable[str] | None = None,
+        processes: int = 0,
+        concurrency: int = DEFAULT_CONCURRENCY,
+    ) -> None:
+        """`embody(ends, shared)` starts a runner. With no `processes`, def tasks use threads."""
+        self.app = app
+        self.id = os.urandom(5).hex()
+        self.queues = ServedQueues(app, queues)
+        self.concurrency = concurrency
+        self.last_turn = monotonic()
+        self._embody = embody
+        self._processes = processes
+        self._started_at = datetime.now(UTC)
+        self._harvest = harvest = Harvest()
+        self._shared = Pool(harvest, self._spawn, concurrency, shared=True)
+        serial = Pool(harvest, self._spawn, processes, shared=False) if processes else None
+        self._pools = [self._shared, serial] if serial else [self._shared]
+        self._intake = Intake(app, self.id, self.queues, harvest, self._shared, serial)
+        self.books = Books(app, harvest)
+        self.contact = Contact(self._announce, self.wake, app.settings.lease)
+        self._ticker = Ticker(app)
+        self._due = dict.fromkeys(("tend", "renew", "queues", "sweep", "announce", "tick"), 0.0)
+        self._swept_at = self._settled_at = self._idle_checked_at = 0.0
+        self._idle_waiters: list[Callable[[], None]] = []
+        self._grace_ends = math.inf
+        self._woken = False
+        self._waking = threading.RLock()  # Reentrant, as a signal handler may call `stop`.
+        self._bell: int | None = None
+
+    @property
+    def load(self) -> int:
+        """How many jobs it holds."""
+        return sum(pool.load for pool in self._pools)
+
+    @property
+    def stopping(self) -> bool:
+        return self._grace_ends < math.inf
+
+    def stop(self, grace: float = DEFAULT_GRACE) -> None:
+        """Claim no more, wait this long for running jobs, then stop them and hand them back."""
+        self._grace_ends = min(self._grace_ends, monotonic() + grace)
+        self.wake()
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """Call back once nothing is ready, running, or due within a minute."""
+        self._idle_waiters.append(callback)
+        self.wake()
+
+    def wake(self) -> None:
+        if not self._woken:
+            with self._waking:
+                self._woken = True
+                if self._bell is not None:
+                    os.write(self._bell, b"!")
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            self._hang_bell(stack)
+            stack.callback(self.app.unconnected_store().watch(self.wake))
+            stack.callback(self._leave)
+            while not self._is_done():
+                self._turn()
+
+    def _hang_bell(self, stack: contextlib.ExitStack) -> None:
+        clapper, bell = os.pipe()
+
+        def hear() -> None:
+            os.read(clapper, 64)
+            self._woken = False
+            self._intake.rouse()
+
+        def take_down() -> None:
+            with self._waking:
+                self._bell = None
+                os.close(bell)
+                os.close(clapper)
+
+        self._selector.register(clapper, selectors.EVENT_READ, hear)
+        stack.callback(take_down)
+        with self._waking:
+            self._bell, self._woken = bell, False
+
+    def _spawn(self, slots: int | None) -> Runner:
+        def embody(ends: wire.Ends) -> Body:
+            return self._embody(ends, slots is not None)
+
+        return Runner(self.app, self._harvest, self._selector, embody, slots)
+
+    def _is_done(self) -> bool:
+        if not self.stopping:
+            return False
+        if not (self.load or self._harvest.outcomes or self._intake.unanswered_token):
+            return True
+        return monotonic() > self._grace_ends + PATIENCE + 1
+
+    def _turn(self) -> None:
+        self._wait()
+        now = self.last_turn = monotonic()
+        if self.concurrency != self._shared.capacity:
+            self._shared.resize(self.concurrency)
+        tend = self._comes_due("tend", _TEND_EVERY)
+        for pool in self._pools:
+            if self.stopping:
+                self._wind_down(pool, now)
+            (pool.tend if tend else pool.collect)(now)
+        if not self.contact.reachable:
+            return
+        try:
+            self._talk_to_store()
+        except StoreUnavailable as error:
+            self.contact.lose(error)
+        except ConfigurationError:
+            raise
+        except Exception as error:
+            log.exception("the store failed in an unforeseen way")
+            self.contact.lose(error)
+
+    def _wait(self) -> None:
+        now = monotonic()
+        wake_at = now + POLL
+        if self.load or self.stopping:
+            wake_at = self._due["tend"]
+        if self.contact.reachable:
+            wake_at = min(wake_at, self._next_talk(now))
+        if wake_at > now and self._has_jobs_in_hand():
+            # Let reports gather: waking for each would cost more than the jobs do.
+            sleep(min(0.001, wake_at - now))
+        for key, _ in self._selector.select(max(0, wake_at - monotonic())):
+            key.data()
+
+    def _has_jobs_in_hand(self) -> bool:
+        return any(pool.load > pool.capacity for pool in self._pools)
+
+    def _next_talk(self, now: float) -> float:
+        times = [self._sweep_at(), self._settle_at(now)]
+        if not self.stopping:
+            times += [self._intake.next_claim(now), self._due["tick"]]
+        if self._idle_waiters and not self.load:
+            times.append(self._idle_checked_at + _IDLE_CHECK_GAP)
+        return min(times)
+
+    def _sweep_at(self) -> float:
+        return max(self._swept_at + _SWEEP_GAP, min(self._due["sweep"], self._intake.sweep_at))
+
+    def _settle_at(self, now: float) -> float:
+        """At once when idle. While runners have work in hand, outcomes gather into batches."""
+        waiting = len(self._harvest.outcomes)
+        if not waiting:
+            return math.inf
+        if waiting < _WORTH_SETTLING and self._has_jobs_in_hand():
+            return self._settled_at + _LINGER
+        return now
+
+    def _comes_due(self, duty: str, every: float) -> bool:
+        now = monotonic()
+        if now < self._due[duty]:
+            return False
+        self._due[duty] = now + every
+        return True
+
+    def _wind_down(self, pool: Pool, now: float) -> None:
+        pool.give_back_unstarted()
+        if now >= self._grace_ends:
+            pool.stop({(job.key, job.token): Reason.SHUTDOWN for job in pool.jobs()})
+
+    def _talk_to_store(self) -> None:
+        if token := self._intake.unanswered_token:
+            self.app.store.abandon(token)
+            self._intake.unanswered_token = None
+        if self._comes_due("renew", self.books.renew_every):
+            reasons = self.books.renew(job for pool in self._pools for job in pool.jobs())
+            for pool in self._pools:
+                pool.stop(reasons)
+        now = monotonic()
+        if now >= self._settle_at(now):
+            self.books.settle()
+            self._settled_at = monotonic()
+            self._intake.rouse()
+        if self._comes_due("queues", POLL) and self.queues.refresh():
+            self._intake.rouse()
+        if not self.stopping:
+            if monotonic() >= self._due["tick"]:
+                self._due["tick"] = monotonic() + self._ticker.tick(self.contact.since)
+            self._intake.claim()
+        if self._comes_due("announce", _ANNOUNCE_EVERY):
+            self._announce()
+        if monotonic() >= self._sweep_at():
+            self._sweep()
+        self._tell_if_idle()
+
+    def _sweep(self) -> None:
+        swept = self.app.store.sweep(self.contact.rescue_before())
+        self._swept_at = now = monotonic()
+        self._due["sweep"] = now + (0 if swept.more else _SWEEP_EVERY)
+        due_in = math.inf if swept.sweep_in is None else swept.sweep_in / SECOND
+        self._intake.sweep_at = now + due_in
+        self._intake.rouse()
+        if swept.rescued:
+            log.warning("rescued %d jobs from a worker that stopped answering", len(swept.rescued))
+        self.contact.note(swept)
+
+    def _announce(self, lifetime: int = 3 * _ANNOUNCE_EVERY * SECOND) -> None:
+        where = (self.id, os.uname().nodename, os.getpid(), self.queues.patterns)
+        info = WorkerInfo(*where, self._processes, self.concurrency, self._started_at)
+        self.app.store.announce(self.id, json.encode(info).decode(), lifetime)
+
+    def _tell_if_idle(self) -> None:
+        waiters = len(self._idle_waiters)  # One that comes during the look waits for the next.
+        if not waiters or self.load or self._harvest.outcomes:
+            return
+        if monotonic() >= self._idle_checked_at + _IDLE_CHECK_GAP:
+            idle = self.queues.are_idle(bool(self._intake.unknown_tasks))
+            self._idle_checked_at = monotonic()
+            for _ in range(waiters if idle else 0):
+                self._idle_waiters.pop(0)()
+
+    def _leave(self) -> None:
+        self.contact.close()
+        if left := self.load + len(self._harvest.outcomes):
+            log.warning("leaving %d jobs to be rescued when their leases lapse", left)
+        runners = [runner for pool in self._pools for runner in pool.runners]
+        for runner in runners:
+            runner.dismiss()
+        deadline = monotonic() + _DISMISSAL
+        for runner in runners:
+            runner.body.has_ended(wait=max(0, deadline - monotonic()) * runner.is_up)
+            runner.body.kill()
+        if self.contact.reachable:
+            with contextlib.suppress(StoreUnavailable, ConfigurationError):
+                self._announce(lifetime=0)

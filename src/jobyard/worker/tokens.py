@@ -1,0 +1,14 @@
+"""Claim tokens. Each also tells its own worker when the claim was made."""
+
+from time import monotonic_ns
+
+from jobyard.model.records import Claimed
+
+
+def new_token(worker: str) -> str:
+    return f"{worker}:{monotonic_ns() // 1000:x}"
+
+
+def claimed_at(job: Claimed) -> float:
+    """On the clock of `time.monotonic`."""
+    return int(job.token.partition(":")[2], 16) / 1e6

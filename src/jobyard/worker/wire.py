@@ -1,0 +1,130 @@
+"""The three pipes between a supervisor and one runner.
+
+orders    to the runner: length-prefixed frames holding jobs, a stop, or a capacity.
+tickets   to the runner: one serial number a job. A runner starts a job only after reading its
+          ticket, and the supervisor takes jobs back by reading their tickets itself. The kernel
+          gives each ticket to one of them, so the supervisor knows exactly which jobs have
+          started, and can take back the rest from a runner that is stuck or dead.
+reports   to the supervisor: a line of JSON as soon as a job ends, so that a later crash loses none.
+"""
+
+import os
+import select
+from collections import deque
+from typing import Final, NamedTuple
+
+from msgspec import Struct, json, msgpack
+
+from jobyard.model.records import Claimed
+
+TICKET_SIZE = 8
+TICKET_TYPE: Final = "Q"
+
+# Report.kind, and what the report's text then holds.
+COMPLETED: Final = 0  # the result
+RAISED: Final = 1  # a Failure
+FAILED: Final = 2  # a Failure that is not worth a retry
+SNOOZED: Final = 3  # seconds
+DELEGATED: Final = 4  # the NewJobs of the spec that it returned
+STOPPED: Final = 5  # nothing: it ended after being told to stop
+PROGRESS: Final = 6  # a Progress; the job goes on
+UP: Final = 7  # nothing: the runner has loaded the app
+
+Ending = tuple[int, str]
+
+_HEADER = 4
+_READ_SIZE = 2**18
+
+
+class Ends(NamedTuple):
+    """A runner's ends of the pipes."""
+
+    orders: int
+    tickets: int
+    reports: int
+
+
+class Batch(Struct, tag=True, array_like=True):
+    first_serial: int
+    jobs: list[Claimed]
+
+
+class Stop(Struct, tag=True, array_like=True):
+    serial: int
+
+
+class Capacity(Struct, tag=True, array_like=True):
+    slots: int
+
+
+class Report(Struct, array_like=True, gc=False):
+    serial: int
+    kind: int
+    text: str
+    micros: int
+    """How long the job ran."""
+
+
+decode_reports = json.Decoder(Report).decode_lines
+_decode_order = msgpack.Decoder(Batch | Stop | Capacity).decode
+
+
+def frame(order: Batch | Stop | Capacity) -> bytes:
+    body = msgpack.encode(order)
+    return len(body).to_bytes(_HEADER) + body
+
+
+def send_report(fd: int, serial: int, kind: int, text: str = "", micros: int = 0) -> None:
+    line = json.encode((serial, kind, text, micros)) + b"\n"
+    sent = os.write(fd, line)
+    while sent < len(line):  # A signal can cut a long write short.
+        sent += os.write(fd, line[sent:])
+
+
+class Inbox:
+    """A runner's side of the orders pipe."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._buffer = bytearray()
+        self._jobs: deque[tuple[int, Claimed]] = deque()
+        self.commands: deque[Stop | Capacity] = deque()
+        self.closed = False
+
+    def read(self) -> None:
+        """Take in whatever has arrived."""
+        try:
+            data = os.read(self._fd, _READ_SIZE)
+        except BlockingIOError:
+            return
+        self.closed = not data
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _HEADER:
+            end = _HEADER + int.from_bytes(buffer[:_HEADER])
+            if len(buffer) < end:
+                break
+            order = _decode_order(buffer[_HEADER:end])
+            del buffer[:end]
+            if isinstance(order, Batch):
+                self._jobs.extend(enumerate(order.jobs, order.first_serial))
+            else:
+                self.commands.append(order)
+
+    def take(self, ticket: int) -> Claimed:
+        """The job for a ticket. It was sent first, and any before it were taken back."""
+        while True:
+            while self._jobs:
+                serial, job = self._jobs.popleft()
+                if serial == ticket:
+                    return job
+            self.read()
+            if self.closed:
+                raise EOFError("the supervisor has gone")
+
+
+def wait_readable(*fds: int) -> None:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    poll.poll()
