@@ -123,7 +123,7 @@ class Client(Registry):
 
     def _chunks(self, specs: Iterable[Spec[Any]]) -> Iterator[list[NewJob]]:
         chunk: list[NewJob] = []
-        size, ids, tasks = 0, iter(()), self.tasks
+        size, tasks = 0, self.tasks
         for spec in specs:
             if not chunk:
                 ids = iter(new_ids(CHUNK_JOBS))
@@ -172,8 +172,8 @@ class Client(Registry):
         given = {"queue": queue, "task": task, "group": group, "label": label, "parent": parent}
         query = Query(
             states=states_of(state),
-            since=since and to_instant(aware("since", since)),
-            until=until and to_instant(aware("until", until)),
+            since=to_instant(aware("since", since)) if since else None,
+            until=to_instant(aware("until", until)) if until else None,
             **{name: names.key(name, value) for name, value in given.items() if value is not None},
         )
         return self._pages(query)

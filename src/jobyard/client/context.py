@@ -79,7 +79,7 @@ class JobContext:
 
     @property
     def cause(self) -> JobInfo | None:
-        """In an `on_failure` or `on_finish` job: the job whose ending started it, unless removed."""
+        """In an `on_failure` or `on_finish` job: the job whose ending started it."""
 
         def read() -> JobInfo | None:
             store = self.app.store
@@ -103,7 +103,7 @@ class JobContext:
 
     def _previous_json(self) -> str | None:
         step = results.previous_step(self.app.store, self.id)
-        return step and results.result_json(self.app.store, step)
+        return results.result_json(self.app.store, step) if step else None
 
     def progress(self, done: float, total: float | None = None) -> None:
         for number in (done,) if total is None else (done, total):

@@ -36,9 +36,7 @@ class Registry:
         self._scope: Scope | None = None
 
     @overload
-    def task(  # type: ignore[overload-overlap]
-        self, function: Callable[P, Async[Spec[T]]], /
-    ) -> Task[P, Async[Spec[T]], T]: ...
+    def task(self, function: Callable[P, Async[Spec[T]]], /) -> Task[P, Async[Spec[T]], T]: ...
     @overload
     def task(self, function: Callable[P, Async[T]], /) -> Task[P, Async[T], T]: ...
     @overload

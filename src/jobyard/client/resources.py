@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable
@@ -112,7 +111,7 @@ class Scope:
                     await closing.wait()
             except Exception as error:
                 if opened.is_set():
-                    logging.getLogger("jobyard").exception("a resource failed to close")
+                    _log_failed_close()
                 self._errors[resource] = error
             finally:
                 opened.set()
@@ -145,4 +144,10 @@ class Scope:
         try:
             self._sync_exits.close()
         except Exception:
-            logging.getLogger("jobyard").exception("a resource failed to close")
+            _log_failed_close()
+
+
+def _log_failed_close() -> None:
+    import logging  # Slow to import, and a producer may never need it.
+
+    logging.getLogger("jobyard").exception("a resource failed to close")

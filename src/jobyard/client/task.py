@@ -74,9 +74,7 @@ Async = Coroutine[Any, Any, T]
 
 class TaskDecorator(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
-        self, function: Callable[P, Async[Spec[T]]], /
-    ) -> Task[P, Async[Spec[T]], T]: ...
+    def __call__(self, function: Callable[P, Async[Spec[T]]], /) -> Task[P, Async[Spec[T]], T]: ...
     @overload
     def __call__(self, function: Callable[P, Async[T]], /) -> Task[P, Async[T], T]: ...
     @overload

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from datetime import datetime
 from enum import Enum
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -23,15 +23,15 @@ CODEC_ERRORS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, Recu
 def _to_builtin(value: Any) -> Any:
     if hasattr(type(value), "model_validate_json"):  # pydantic, without importing it
         return value.model_dump(mode="json", by_alias=True, round_trip=True)
-    if isinstance(value, PurePath):
-        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
 
 
 def _from_builtin(annotation: Any, value: Any) -> Any:
     if hasattr(annotation, "model_validate_json"):
         return annotation.model_validate_json(json.encode(value))
-    if isinstance(annotation, type) and issubclass(annotation, PurePath):
+    if isinstance(annotation, type) and hasattr(annotation, "__fspath__"):
         return annotation(value)
     if annotation is object:
         return value
@@ -119,7 +119,7 @@ def same(given: Any, back: Any, loose: bool) -> bool:
     if type(given) is not type(back):
         return not isinstance(given, Enum) and bool(given == back)
     if isinstance(given, datetime):  # `==` is false across zones within a repeated hour.
-        return given.isoformat() == back.isoformat()
+        return bool(given.isoformat() == back.isoformat())
     if dataclasses.is_dataclass(given):
         names = [field.name for field in dataclasses.fields(given)]
     elif isinstance(given, msgspec.Struct):

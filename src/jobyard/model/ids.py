@@ -3,7 +3,8 @@
 import os
 import time
 
-_SUFFIXES = [f"{n:03x}" for n in range(0x1000)]
+_DIGITS = "0123456789abcdef"
+_SUFFIXES = [a + b + c for a in _DIGITS for b in _DIGITS for c in _DIGITS]
 
 
 def new_id() -> str:

@@ -1,7 +1,5 @@
 """What becomes of a job, given how its run ended."""
 
-import logging
-
 from msgspec import Struct, json
 
 from jobyard.model.failures import Failure, failure
@@ -37,7 +35,8 @@ def attempt_failed(job: Claimed, error: Failure, policy: Policy) -> Outcome:
     try:
         delay = policy.delay_after(attempt)
     except Exception as broken:
-        logging.getLogger("jobyard").error("the backoff of %s is broken: %r", job.task, broken)
+        message = f"{error.message} (and the task's backoff function raised {broken!r})"
+        error = failure(error.type, message, error.traceback)
         delay = DEFAULT_POLICY.delay_after(attempt)
     return Outcome(job, State.SCHEDULED, error=error.encode(), spent=True, delay=micros(delay))
 

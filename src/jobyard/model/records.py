@@ -94,7 +94,7 @@ class Claimed(Struct, gc=False, array_like=True):
     group: str | None
     notes: str | None
     linked: int
-    """1 if the job has a group, a parent or follow-ups, so that its ending touches other jobs."""
+    """1 if the job has a parent or follow-ups."""
     queue: str
     token: str
 

@@ -32,6 +32,7 @@ class Body(ABC):
 
     def interrupt(self) -> None:
         """Raise in the job that a serial runner is running."""
+        raise TypeError("only a process can be interrupted")
 
     def kill(self) -> str:
         """End it with all that it started, if that is possible, and say how it ended."""

@@ -31,7 +31,7 @@ class _Undecodable(Exception):
 
 
 class Executor:
-    """The base of whatever runs jobs. `invoke` raises what the task raises; `attempt` never does."""
+    """The base of whatever runs jobs. `invoke` raises what the task does; `attempt` never."""
 
     def __init__(self, app: App) -> None:
         self.app = app

@@ -149,7 +149,7 @@ class Runner:
             self._harvest.outcomes.append(outcomes.handed_back(job))
 
     def overdue(self, now: float) -> list[Claimed]:
-        """Look over the running jobs. Only one that is alive at such a look ever gets a deadline."""
+        """Look over the running jobs. Only one that is seen by such a look gets a deadline."""
         self._link.flush()
         self.read()
         late = []

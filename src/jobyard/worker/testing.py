@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec import UNSET
 
@@ -25,9 +25,6 @@ from jobyard.model.times import DAY
 from jobyard.stores.sql.sqlite import SqliteStore
 from jobyard.worker.execution import Executor, outcome_of
 from jobyard.worker.loading import import_included
-
-if TYPE_CHECKING:
-    from jobyard.app import App
 
 T = TypeVar("T")
 

@@ -15,6 +15,7 @@ Indexes on jobs. A plain job is only ever in the first two, and in by_prune once
     by_expiry   (expires_at)               unfinished jobs
     by_turn     (queue, lane, due_at, seq) ready grouped jobs
     by_group    (queue, group_name, gate, due_at, seq)  each group's holders and line
+    by_width    (queue)                    jobs in a group's line whose limit is above 1
     by_parent   (parent, ordinal)
     by_key      unique (unique_key)        unfinished jobs
     by_label    (label, seq)
@@ -59,15 +60,14 @@ Values = Sequence[int] | Sequence[str]
 
 WHOLE_ROW = ", ".join(COLUMNS)
 RULE_ROW = ", ".join(RULE_COLUMNS)
-CLAIMED = f"""seq, id, task, CASE WHEN careful = 0 THEN args ELSE '' END, options, attempts,
-    100 - lane + {{grouped}}, group_name, notes,
-    CASE WHEN COALESCE(group_name, parent, follow_ups) IS NULL THEN 0 ELSE 1 END"""
+CLAIMED = """seq, id, task, CASE WHEN careful = 0 THEN args ELSE '' END, options, attempts,
+    100 - lane + {grouped}, group_name, notes,
+    CASE WHEN COALESCE(parent, follow_ups) IS NULL THEN 0 ELSE 1 END"""
 IS_READY = {
     False: f"state = 'ready' AND lane < {GROUPED}",
     True: f"state = 'ready' AND lane >= {GROUPED}",
 }
 READY_ORDER = {False: "lane, seq", True: "lane, due_at, seq"}
-IN_GROUP = f"group_name IS NOT NULL AND gate >= {HOLDING}"
 CHORES: dict[Chore, str] = {
     "due": "wake_at <= ?",
     "expired": "expires_at <= ? AND finished_at IS NULL AND state <> 'running'",
@@ -109,7 +109,8 @@ class SqlTables(Tables):
             return Survey(self.now(), self._value(f"SELECT {next_wake}"), [])
         rows = self.query(
             f"""SELECT {next_wake}, v.value,
-                (SELECT value FROM {{entries}} WHERE kind = 'queue' AND name = v.value AND part = ''),
+                (SELECT value FROM {{entries}}
+                    WHERE kind = 'queue' AND name = v.value AND part = ''),
                 EXISTS (SELECT 1 FROM {{jobs}} WHERE {IS_READY[False]} AND queue = v.value),
                 EXISTS (SELECT 1 FROM {{jobs}} WHERE {IS_READY[True]} AND queue = v.value)
             FROM {{texts}}""",
@@ -224,7 +225,7 @@ class SqlTables(Tables):
         return dict(self.query(sql, self.array(keys)))
 
     def group_heads(self, queue: str, groups: Sequence[str]) -> list[GroupHead]:
-        members = f"FROM {{jobs}} WHERE {IN_GROUP} AND queue = ? AND group_name = v.value AND gate"
+        members = "FROM {jobs} WHERE queue = ? AND group_name = v.value AND gate"
         rows = self.query(
             f"""SELECT head.seq, head.state, head.due_at, head.group_limit,
                 (SELECT COUNT(*) {members} = {HOLDING}),
@@ -234,7 +235,19 @@ class SqlTables(Tables):
             WHERE head.seq = (SELECT seq {members} = {WAITING} ORDER BY due_at, seq LIMIT 1)""",
             *(queue, queue, self.array(groups), queue),
         )
-        return list(map(GroupHead._make, rows))
+        return list(starmap(GroupHead, rows))
+
+    def has_wide_groups(self, queue: str) -> bool:
+        sql = f"SELECT 1 FROM {{jobs}} WHERE group_limit > 1 AND gate = {WAITING} AND queue = ? LIMIT 1"
+        return bool(self.query(sql, queue))
+
+    def admit(self, seqs: Sequence[int]) -> None:
+        self.execute(
+            f"""UPDATE {{jobs}} SET state = 'ready', gate = {HOLDING}, due_at = ?, wake_at = NULL
+            WHERE seq IN (SELECT value FROM {{ints}})""",
+            self.now(),
+            self.array(seqs),
+        )
 
     def delete(self, seqs: Sequence[int]) -> None:
         self.execute("DELETE FROM {jobs} WHERE seq IN (SELECT value FROM {ints})", self.array(seqs))
@@ -412,13 +425,13 @@ class SqlTables(Tables):
     def groups(self, queue: str, after: str | None, limit: int) -> list[GroupStats]:
         rows = self.query(
             f"""SELECT name, holders, (
-                    SELECT group_limit FROM {{jobs}} WHERE {IN_GROUP} AND queue = ?
+                    SELECT group_limit FROM {{jobs}} WHERE queue = ?
                     AND group_name = name AND gate = last_gate ORDER BY due_at, seq LIMIT 1
                 ), members - holders
             FROM (
                 SELECT group_name AS name, COUNT(*) AS members, MAX(gate) AS last_gate,
                     COUNT(CASE WHEN gate = {HOLDING} THEN 1 END) AS holders
-                FROM {{jobs}} WHERE {IN_GROUP} AND queue = ? AND group_name > ?
+                FROM {{jobs}} WHERE queue = ? AND group_name > ? AND gate >= {HOLDING}
                 GROUP BY group_name ORDER BY group_name LIMIT ?
             ) AS page ORDER BY name""",
             *(queue, queue, after or "", limit),

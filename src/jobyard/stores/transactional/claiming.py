@@ -97,11 +97,12 @@ class Claiming:
             if not queue.has_grouped:
                 break
             self._grouped_first[queue.name] = jobs[-1].group is None
+            if not self._tables.has_wide_groups(queue.name):
+                break
             for job in jobs:
                 self._cascade.note_group(queue.name, job.group)
             if not self._cascade.admit():
                 break
-            self._cascade.flush()
         return taken
 
     def _candidates(self, queue: QueueSurvey, limit: int, strict: bool) -> list[Claimed]:

@@ -4,7 +4,7 @@ Moves only note their consequences: a parent to tell, a flow to advance, a group
 follow-ups to add. `flows.conclude` then works through those in batches.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -117,15 +117,18 @@ class Lifecycle(Ledger):
         admitted = 0
         while self._groups:
             queue, groups = self._groups.popitem()
-            for head in self.tables.group_heads(queue, list(groups)):
-                due = head.state == BLOCKED or head.due_at <= self.now
-                if due and head.holders < head.group_limit and not head.ready_holders:
-                    self.moved(queue, head.state, READY)
-                    self.write(
-                        head.seq,
-                        {"state": READY, "gate": HOLDING, "due_at": self.now, "wake_at": None},
-                    )
-                    admitted += 1
+            heads = [
+                head
+                for head in self.tables.group_heads(queue, list(groups))
+                if head.holders < head.group_limit
+                and not head.ready_holders
+                and (head.state == BLOCKED or head.due_at <= self.now)
+            ]
+            if heads:
+                self.tables.admit([head.seq for head in heads])
+            for state, count in Counter(head.state for head in heads).items():
+                self.moved(queue, state, READY, count)
+            admitted += len(heads)
         return admitted
 
     # Leaving a worker
@@ -178,7 +181,7 @@ class Lifecycle(Ledger):
     # Endings
 
     def end(self, row: Row, state: str, **fields: Any) -> None:
-        """Every ending of a job that is tied to others comes through here."""
+        """Every ending comes through here, but for the short way of completing in `store`."""
         if row.gate in (HOLDING, WAITING):
             self.note_group(row.queue, row.group_name)
             fields["gate"] = None

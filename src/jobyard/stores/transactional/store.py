@@ -86,33 +86,39 @@ class TransactionalStore(Registry):
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         batches: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+        groups: set[tuple[str, str]] = set()
         others = []
         for outcome in outcomes:
             job = outcome.job
             if outcome.result is not None and not job.linked:
                 batches[job.token, job.queue][job.key] = outcome.result
+                if job.group is not None:
+                    groups.add((job.queue, job.group))
             else:
                 others.append(outcome)
         try:
-            return self._write(partial(self._settle, batches, others))
+            return self._write(partial(self._settle, batches, groups, others))
         except _NotAllPlain:
-            return self._write(partial(self._settle, {}, outcomes))
+            return self._write(partial(self._settle, {}, set(), outcomes))
 
     def _settle(
         self,
         completed: Mapping[tuple[str, str], Mapping[int, str]],
+        groups: set[tuple[str, str]],
         outcomes: Sequence[Outcome],
         tables: Tables,
     ) -> list[Outcome]:
-        if any(outcome.job.linked or outcome.children for outcome in outcomes):
+        if groups or any(o.job.linked or o.job.group or o.children for o in outcomes):
             tables.lock()
         cascade = Cascade(tables, self.retention)
-        # These have no slot to free and nobody to tell, so they need not be loaded.
+        # These have no parent to tell and no follow-ups, so they need not be loaded.
         for (token, queue), results in completed.items():
             prune_at = cascade.now + self.retention.completed
             if tables.complete(token, results, prune_at) != len(results):
                 raise _NotAllPlain
             cascade.moved(queue, RUNNING, COMPLETED, len(results))
+        for queue, group in groups:
+            cascade.note_group(queue, group)
         refused = []
         if outcomes:
             rows = cascade.adopt(tables.rows("seq", [outcome.job.key for outcome in outcomes]))

@@ -12,6 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+
 from jobyard.model.records import Claimed, ClaimRequest, Endings, GroupStats, NewJob, Query
 from jobyard.stores.transactional.rows import Row
 
@@ -53,7 +55,7 @@ class Chores(NamedTuple):
     """Entries or tallies are waiting for `tidy`."""
 
 
-class GroupHead(NamedTuple):
+class GroupHead(Struct, gc=False):
     """The first job of a group's line, and how the group's slots stand."""
 
     seq: int
@@ -62,6 +64,7 @@ class GroupHead(NamedTuple):
     group_limit: int
     holders: int
     ready_holders: int
+    """Need not be counted when the limit is 1."""
 
 
 class Prunable(NamedTuple):
@@ -117,7 +120,7 @@ class Tables(ABC):
     @abstractmethod
     def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
         """Complete those jobs that run under this token and were not asked to stop, as of now,
-        clearing their notes. Returns how many there were.
+        clearing their notes and gates. Returns how many there were.
         """
 
     # Rows for the rules: locked, and loaded as far as `RULE_COLUMNS`
@@ -159,6 +162,14 @@ class Tables(ABC):
     @abstractmethod
     def group_heads(self, queue: str, groups: Sequence[str]) -> list[GroupHead]:
         """For each of these groups that has a line. The head is first by (due_at, seq)."""
+
+    @abstractmethod
+    def has_wide_groups(self, queue: str) -> bool:
+        """Whether any job in a group's line has a limit above 1."""
+
+    @abstractmethod
+    def admit(self, seqs: Sequence[int]) -> None:
+        """Make jobs ready and `HOLDING`, due as of now, with no `wake_at`."""
 
     @abstractmethod
     def insert(self, rows: Sequence[Row]) -> None:

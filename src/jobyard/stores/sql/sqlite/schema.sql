@@ -49,7 +49,8 @@ CREATE INDEX "{namespace}_by_expiry" ON {jobs} (expires_at)
 CREATE INDEX "{namespace}_by_turn" ON {jobs} (queue, lane, due_at)
     WHERE lane >= 1000 AND state = 'ready';
 CREATE INDEX "{namespace}_by_group" ON {jobs} (queue, group_name, gate, due_at)
-    WHERE group_name IS NOT NULL AND gate >= 2;
+    WHERE group_name IS NOT NULL AND gate IS NOT NULL;
+CREATE INDEX "{namespace}_by_width" ON {jobs} (queue) WHERE group_limit > 1 AND gate = 3;
 CREATE INDEX "{namespace}_by_parent" ON {jobs} (parent, ordinal) WHERE parent IS NOT NULL;
 CREATE UNIQUE INDEX "{namespace}_by_key" ON {jobs} (unique_key)
     WHERE unique_key IS NOT NULL AND finished_at IS NULL;

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _MEMORY = ":memory:"
 _OLDEST_SQLITE = (3, 35)
 _WATCH_INTERVAL = 0.003
+_LARGE_COMMIT = 200
 _LONG_LOG = 16 * 2**20
 
 
@@ -54,8 +55,12 @@ class SqliteStore(TransactionalStore):
             before = connection.total_changes
             with _transaction(connection):
                 answer = work(self._tables(connection))
-            if connection.total_changes != before:
+            if changed := connection.total_changes - before:
                 self._wake()
+                if changed > _LARGE_COMMIT:
+                    # Such commits rewrite the same index pages, so fewer checkpoints copy less.
+                    # Small ones prefer the default: a short log is soon reused, and flushes faster.
+                    connection.execute("PRAGMA wal_autocheckpoint = 6000").fetchall()
                 self._shorten_log(connection)
             return answer
 
@@ -116,7 +121,7 @@ class SqliteStore(TransactionalStore):
     def _prepare(self, connection: sqlite3.Connection) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise ConfigurationError(f"SQLite 3.35 is needed, and this is {sqlite3.sqlite_version}")
-        # Only a new file takes the page size. A commit rewrites whole pages, so small ones are quick.
+        # A commit rewrites whole pages, so small ones are quick. Only a new file takes this.
         connection.execute("PRAGMA page_size = 2048")
         connection.execute("PRAGMA journal_mode = WAL").fetchall()
         connection.execute("PRAGMA synchronous = FULL")

@@ -27,7 +27,7 @@ _INSERT = f"""INSERT INTO {{jobs}} ({", ".join(COLUMNS[1:])})
     VALUES ({", ".join("?" * len(COLUMNS[1:]))})"""
 # The unary plus keeps the planner on the primary key.
 _COMPLETE = """UPDATE OR FAIL {jobs}
-    SET state = 'completed', finished_at = ?, prune_at = ?, notes = NULL, result = ?
+    SET state = 'completed', finished_at = ?, prune_at = ?, notes = NULL, gate = NULL, result = ?
     WHERE token = ? AND +state = 'running' AND stop = 0 AND seq """
 
 

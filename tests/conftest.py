@@ -1,0 +1,108 @@
+"""Fixtures. A test that takes `backend`, or any fixture built on it, runs once on every store."""
+
+import contextlib
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jobyard import App
+from jobyard.stores import open_store
+from tests.support.backends import BACKENDS, running
+from tests.support.fleet import Fleet
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stores", default=",".join(BACKENDS), help="default: %(default)s")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stores(*names): run only on these stores")
+
+
+def pytest_generate_tests(metafunc):
+    if "store_name" not in metafunc.fixturenames:
+        return
+    only = metafunc.definition.get_closest_marker("stores")
+    chosen = metafunc.config.getoption("stores").split(",")
+    # One process runs all of a server's tests, so that the server starts once.
+    metafunc.parametrize(
+        "store_name",
+        [
+            pytest.param(name, marks=[] if name == "sqlite" else pytest.mark.xdist_group(name))
+            for name in chosen
+            if not only or name in only.args
+        ],
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_backends():
+    """`shared_backends(name)` gives that store's server, started at its first use."""
+    started = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(name):
+            if name not in started:
+                started[name] = stack.enter_context(running(name))
+            return started[name]
+
+        yield get
+
+
+@pytest.fixture
+def backend(store_name, shared_backends):
+    return shared_backends(store_name)
+
+
+@pytest.fixture
+def own_backend(store_name):
+    """A server that this test may kill or freeze."""
+    with running(store_name) as server:
+        yield server
+
+
+@pytest.fixture
+def namespace():
+    return f"t{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def url(backend, namespace):
+    yield backend.url_for(namespace)
+    backend.drop(namespace)
+
+
+@pytest.fixture
+def store(url, namespace):
+    with contextlib.closing(open_store(url, namespace)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def app(url, namespace):
+    """An app with no tasks yet."""
+    with contextlib.closing(App(url, namespace=namespace)) as made:
+        yield made
+
+
+@pytest.fixture
+def fleet(url, namespace, tmp_path):
+    with Fleet(url, namespace, tmp_path) as made:
+        yield made
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("JOBYARD_")]:
+        monkeypatch.delenv(name)

@@ -1,0 +1,91 @@
+"""Servers as child processes on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.waiting import wait_until
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def missing(what):
+    """Skip on a laptop, and fail in CI."""
+    message = f"{what} is not installed; `make servers` installs it"
+    if os.environ.get("CI"):
+        pytest.fail(message)
+    pytest.skip(message)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def family(pid):
+    """A process and its descendants."""
+    found = [pid]
+    with contextlib.suppress(OSError):
+        for path in Path("/proc", str(pid), "task").glob("*/children"):
+            found += [one for child in path.read_text().split() for one in family(int(child))]
+    return found
+
+
+def is_alive(pid):
+    """A zombie is not: a container may have nobody to reap it."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+class Server:
+    """`is_ready()` may raise while the server is starting. `options` go to `Popen`."""
+
+    def __init__(self, command, folder, is_ready, **options):
+        self.command, self.folder, self.is_ready, self.options = command, folder, is_ready, options
+        self.log = Path(folder, "server.log")
+        self.process = None
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command, cwd=self.folder, stdout=log, stderr=log, **self.options
+            )
+        try:
+            wait_until(self._answers, f"{self.command[0]} to start", deadline=120)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log.read_text()[-3000:]
+        with contextlib.suppress(Exception):
+            return self.is_ready()
+
+    def signal_all(self, number):
+        for pid in family(self.process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def kill(self):
+        if self.process and self.process.poll() is None:
+            self.signal_all(signal.SIGKILL)
+            self.process.wait()
+
+    def freeze(self):
+        self.signal_all(signal.SIGSTOP)
+
+    def thaw(self):
+        self.signal_all(signal.SIGCONT)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()

@@ -1,0 +1,118 @@
+"""The tasks that `fleet` runs. They write what they do to a ledger outside the store.
+
+`work`, `twork` and `awork` are one task as def, threaded and async. `do` names a misbehaviour,
+which stops after `times` starts of the job.
+"""
+
+import asyncio
+import ctypes
+import json
+import logging
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from jobyard import App, Fail, Snooze, Spec, current
+
+FOLDER = Path(os.environ["SAMPLE_FOLDER"])
+
+app = App(namespace=os.environ["SAMPLE_NAMESPACE"], lease=float(os.environ.get("SAMPLE_LEASE", 15)))
+ledger = os.open(FOLDER / "ledger.jsonl", os.O_WRONLY | os.O_APPEND)
+
+
+def note(event, key=None):
+    job = current()
+    entry = {"event": event, "id": job.id, "key": key, "attempt": job.attempt}
+    entry |= {"pid": os.getpid(), "worker": os.getppid(), "at": time.time()}
+    os.write(ledger, json.dumps(entry).encode() + b"\n")
+
+
+def is_open(gate):
+    return gate is None or (FOLDER / f"gate-{gate}").exists()
+
+
+def misbehave(do, seconds, times):
+    if times is not None:
+        starts = f'"event": "start", "id": "{current().id}"'
+        if (FOLDER / "ledger.jsonl").read_text().count(starts) > times:
+            return
+    match do:
+        case "raise":
+            raise ValueError("boom")
+        case "fail":
+            raise Fail("no use")
+        case "snooze":
+            raise Snooze(seconds)
+        case "exit":
+            os._exit(3)
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "segfault":
+            ctypes.string_at(0)
+        case "kill_worker":
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(60)
+        case "sleep":
+            time.sleep(seconds)
+        case "spin":
+            while True:
+                pass
+        case "hold_gil":
+            ctypes.PyDLL(None).sleep(int(seconds))
+        case "deadlock":
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
+            libc.pthread_mutex_lock(mutex)
+            libc.pthread_mutex_lock(mutex)
+        case "subprocess":
+            child = subprocess.Popen(["sleep", "300"])
+            note("child", child.pid)
+            child.wait()
+        case "heed":
+            while not current().cancelled:
+                time.sleep(0.01)
+        case "log":
+            logging.getLogger("sample").info("hello \x1b[31m\nfrom a task")
+        case "progress":
+            current().progress(3, 10)
+
+
+def work(key=None, do=None, seconds=0, gate=None, times=None):
+    note("start", key)
+    if do:
+        misbehave(do, seconds, times)
+    while not is_open(gate):
+        time.sleep(0.01)
+    note("end", key)
+    return key
+
+
+twork = app.task(name="twork", threaded=True)(work)
+work = app.task(work)
+
+
+@app.task
+async def awork(key=None, do=None, seconds=0, gate=None, times=None):
+    note("start", key)
+    if do == "await":
+        await asyncio.sleep(seconds)
+    elif do:
+        misbehave(do, seconds, times)
+    while not is_open(gate):
+        await asyncio.sleep(0.01)
+    note("end", key)
+    return key
+
+
+@app.task
+def delegate(task: str, params: dict, options: dict) -> Spec:
+    note("start", "delegate")
+    return Spec(task, params, **options)
+
+
+if os.environ.get("SAMPLE_NEW_RELEASE"):
+    app.task(name="newer")(work.__wrapped__)
+
+if every := os.environ.get("SAMPLE_EVERY"):
+    app.schedule("tick", work.spec("tick"), every=float(every))
