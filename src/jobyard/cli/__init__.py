@@ -14,11 +14,14 @@ from jobyard.model.names import printable
 # name: (where it is, what it does)
 _COMMANDS = {
     "worker": ("worker:worker", "Run jobs."),
+    "serve": ("serve:serve", "Run the HTTP and gRPC service, the dashboard and a worker."),
+    "map": ("map:map_lines", "Run a function over every line of a file."),
     "enqueue": ("enqueue:enqueue", "Add a job."),
     "jobs": ("jobs:jobs", "List, show, retry, cancel or remove jobs."),
     "queues": ("queues:queues", "List, pause, resume or limit queues."),
     "workers": ("listings:workers", "List the workers that are running."),
     "schedules": ("listings:schedules", "List schedules with their last and next ticks."),
+    "spool": ("spool:spool", "Send on the jobs that wait in a spool file."),
     "migrate": ("doctor:migrate", "Create the store's schema, or bring it up to date."),
     "doctor": ("doctor:doctor", "Check the store and its workers, and say what to mend."),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
@@ -37,6 +38,7 @@ Ids = Iterable[str | Job[Any] | JobInfo]
 CHUNK_JOBS = 1000
 CHUNK_BYTES = 4 * 2**20
 _PAGE = 200
+_UNWRAPPED = nullcontext()
 
 
 class Client(Registry):
@@ -47,6 +49,8 @@ class Client(Registry):
         self._limits_declared = False
         self._opening = threading.Lock()
         self._merger: Merger | None = None
+        self.around_enqueue: Callable[[Sequence[NewJob]], AbstractContextManager[Any]] | None = None
+        """Wraps each write, in the caller's context, and may change the jobs. Tracing uses it."""
 
     def configure(self, store: str | None = None, **settings: Unpack[SettingsGiven]) -> None:
         """Change settings, which is possible until the store is first used."""
@@ -137,19 +141,30 @@ class Client(Registry):
         if chunk:
             yield chunk
 
-    def _add(self, jobs: Sequence[NewJob], connection: object = None) -> list[str]:
-        if connection is not None:
-            return self.unconnected_store().add_within(connection, jobs)
-        return self.store.add(jobs)
+    def _add(self, jobs: Sequence[NewJob], connection: object) -> list[str]:
+        with self.around_enqueue(jobs) if self.around_enqueue else _UNWRAPPED:
+            if connection is not None:
+                return self.unconnected_store().add_within(connection, jobs)
+            return self._deliver(jobs)
 
     async def _aadd(self, jobs: Sequence[NewJob], connection: object) -> list[str]:
-        if connection is not None:
-            return await self.unconnected_store().aadd_within(connection, jobs)
-        if self._merger is None:
-            from jobyard.client.merger import Merger
+        with self.around_enqueue(jobs) if self.around_enqueue else _UNWRAPPED:
+            if connection is not None:
+                return await self.unconnected_store().aadd_within(connection, jobs)
+            if self._merger is None:
+                from jobyard.client.merger import Merger
 
-            self._merger = Merger(self._add)
-        return await self._merger.add(jobs)
+                self._merger = Merger(self._deliver)
+            return await self._merger.add(jobs)
+
+    def _deliver(self, jobs: Sequence[NewJob]) -> list[str]:
+        return self.store.add(jobs)
+
+    def watch(
+        self, wake: Callable[[], None], queues: Callable[[], list[str]]
+    ) -> Callable[[], None]:
+        """For a worker that serves these queues or globs: see `Store.watch`."""
+        return self.unconnected_store().watch(wake)
 
     # Looking
 

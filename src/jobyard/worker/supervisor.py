@@ -113,7 +113,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._hang_bell(stack)
-            stack.callback(self.app.unconnected_store().watch(self.wake))
+            stack.callback(self.app.watch(self.wake, lambda: self.queues.patterns))
             stack.callback(self._leave)
             while not self._is_done():
                 self._turn()

@@ -238,7 +238,8 @@ class SqlTables(Tables):
         return list(starmap(GroupHead, rows))
 
     def has_wide_groups(self, queue: str) -> bool:
-        sql = f"SELECT 1 FROM {{jobs}} WHERE group_limit > 1 AND gate = {WAITING} AND queue = ? LIMIT 1"
+        sql = f"""SELECT 1 FROM {{jobs}}
+            WHERE group_limit > 1 AND gate = {WAITING} AND queue = ? LIMIT 1"""
         return bool(self.query(sql, queue))
 
     def admit(self, seqs: Sequence[int]) -> None:
