@@ -97,6 +97,12 @@ def app(url, namespace):
 
 
 @pytest.fixture
+def backlog(store_name):
+    """How many jobs make a backlog. MongoDB may be running under emulation."""
+    return 1000 if store_name == "mongodb" else 10_000
+
+
+@pytest.fixture
 def fleet(url, namespace, tmp_path):
     with Fleet(url, namespace, tmp_path) as made:
         yield made

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 
-from jobyard import App, Spec
+from jobyard import App, Spec, StoreUnavailable
 from tests.support.processes import ROOT
 from tests.support.waiting import DEADLINE, wait_until
 
@@ -42,6 +43,16 @@ class Fleet:
         worker.log = log
         self.workers.append(worker)
         return worker
+
+    def freeze(self, worker):
+        """SIGSTOP between transactions: inside one, it would hold an SQLite file against all."""
+        while True:
+            worker.send_signal(signal.SIGSTOP)
+            os.waitpid(worker.pid, os.WUNTRACED)
+            try:
+                return self.app.store.announce("probe", "{}", 0)
+            except StoreUnavailable:
+                worker.send_signal(signal.SIGCONT)
 
     def wait_for_workers(self, count):
         wait_until(lambda: len(self.app.workers()) >= count, f"{count} workers")

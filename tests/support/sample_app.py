@@ -19,6 +19,7 @@ from jobyard import App, Fail, Snooze, Spec, current
 FOLDER = Path(os.environ["SAMPLE_FOLDER"])
 
 app = App(namespace=os.environ["SAMPLE_NAMESPACE"], lease=float(os.environ.get("SAMPLE_LEASE", 15)))
+app.configure(keep_completed=float(os.environ.get("SAMPLE_KEEP", 86_400)))
 ledger = os.open(FOLDER / "ledger.jsonl", os.O_WRONLY | os.O_APPEND)
 
 
@@ -41,6 +42,10 @@ def misbehave(do, seconds, times):
     match do:
         case "raise":
             raise ValueError("boom")
+        case "raise_late":
+            while not is_open("late"):
+                time.sleep(0.01)
+            raise ValueError("too late")
         case "fail":
             raise Fail("no use")
         case "snooze":
@@ -111,8 +116,23 @@ def delegate(task: str, params: dict, options: dict) -> Spec:
     return Spec(task, params, **options)
 
 
+@app.task
+def add_up() -> int:
+    return sum(current().previous(list[int]))
+
+
+@app.task
+def count_down(dies_once: bool) -> int:
+    remaining = app.counter("pages").ack()
+    note("ack", remaining)
+    if dies_once and current().attempt == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return remaining
+
+
 if os.environ.get("SAMPLE_NEW_RELEASE"):
     app.task(name="newer")(work.__wrapped__)
 
 if every := os.environ.get("SAMPLE_EVERY"):
-    app.schedule("tick", work.spec("tick"), every=float(every))
+    catch_up = int(os.environ.get("SAMPLE_CATCH_UP", 1))
+    app.schedule("tick", work.spec("tick"), every=float(every), catch_up=catch_up)

@@ -15,6 +15,7 @@ from jobyard.worker.process import Launch
 from jobyard.worker.standalone import process_worker, stop_on_signals
 from jobyard.worker.supervisor import DEFAULT_CONCURRENCY, DEFAULT_GRACE, Supervisor
 
+_Port = Parameter(validator=validators.Number(gte=1, lte=65_535))
 _Count = Parameter(validator=validators.Number(gte=1, lte=100_000))
 
 
@@ -58,6 +59,8 @@ def worker(
     *,
     burst: bool = False,
     reload: bool = False,
+    health_port: Annotated[int | None, _Port] = None,
+    health_host: str = "127.0.0.1",
     flags: WorkerFlags = DEFAULT_FLAGS,
     where: Where = ANY_STORE,
 ) -> None:
@@ -71,6 +74,10 @@ def worker(
         Exit once nothing is ready, running, or due within a minute.
     reload
         Restart when a Python file under this folder changes.
+    health_port
+        Serve /healthz, /readyz and /metrics here.
+    health_host
+        Their address. In a container, 0.0.0.0 lets probes reach them.
     """
     flags.logging.apply()
     if reload:
@@ -85,6 +92,10 @@ def worker(
     supervisor = flags.supervisor(loaded, app)
     stop_on_signals(supervisor, flags.grace)
     with contextlib.ExitStack() as stack:
+        if health_port:
+            from jobyard.worker.health import serve_health
+
+            stack.enter_context(serve_health(supervisor, health_host, health_port))
         if burst:
             supervisor.when_idle(supervisor.stop)
             if sys.stderr.isatty():

@@ -41,8 +41,9 @@ class Executor:
         """Progress goes nowhere unless a subclass sends it."""
 
     def attempt(self, context: JobContext) -> Ending:
+        variables = contextvars.copy_context()
         try:
-            return self._returned(context, self.invoke(context))
+            return variables.run(self._returned, context, self.invoke(context, variables))
         except BaseException as error:
             return _raised(context, error)
 
@@ -52,9 +53,8 @@ class Executor:
         except BaseException as error:
             return _raised(context, error)
 
-    def invoke(self, context: JobContext) -> Any:
-        """Run a def task here, in a context of its own."""
-        variables = contextvars.copy_context()
+    def invoke(self, context: JobContext, variables: contextvars.Context) -> Any:
+        """Run a def task on this thread. The variables must be the job's own copy."""
         variables.run(running.set, context)
         definition, args, kwargs = self._bind(context.job)
         if not self.app.wrappers:
@@ -97,7 +97,9 @@ class Executor:
         tasks, job = self.app.tasks, context.job
         try:
             if isinstance(value, Spec):
-                return wire.DELEGATED, json.encode(plan_returned(value, tasks, job.id)).decode()
+                children, around = plan_returned(value, tasks, job.id), self.app.around_enqueue
+                with around(children) if around else contextlib.nullcontext():
+                    return wire.DELEGATED, json.encode(children).decode()
             return wire.COMPLETED, tasks[job.task].signature.encode_result(value)
         except Exception as error:
             return wire.FAILED, failure("InvalidResult", str(error)).encode()

@@ -92,6 +92,11 @@ class Supervisor:
     def stopping(self) -> bool:
         return self._grace_ends < math.inf
 
+    @property
+    def is_ready(self) -> bool:
+        """It has reached its store, still can, and is taking jobs."""
+        return self._swept_at > 0 and self.contact.reachable and not self.stopping
+
     def stop(self, grace: float = DEFAULT_GRACE) -> None:
         """Claim no more, wait this long for running jobs, then stop them and hand them back."""
         self._grace_ends = min(self._grace_ends, monotonic() + grace)

@@ -112,7 +112,7 @@ class Testing(Executor):
             result = self._await(self.ainvoke(context))
         else:
             self._open_resources()
-            result = self.invoke(context)
+            result = self.invoke(context, contextvars.copy_context())
         return result
 
     def report_progress(self, context: JobContext, progress: str) -> None:

@@ -1,0 +1,75 @@
+"""Prometheus metrics of a store's queues and of one worker."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jobyard.model.errors import StoreUnavailable
+from jobyard.model.records import Outcome
+from jobyard.model.states import State
+from jobyard.stores.contract import Store
+from jobyard.worker.supervisor import Supervisor
+
+_OUTCOME_WORDS = {
+    State.SCHEDULED: "snoozed",
+    State.READY: "handed_back",
+    State.BLOCKED: "returned_spec",
+}
+
+
+def queue_metrics(store: Store) -> Collector:
+    return _QueueMetrics(store)
+
+
+class _QueueMetrics(Collector):
+    """Read from the store at each scrape, so every process reports the same."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            stats = self._store.stats()
+        except StoreUnavailable:
+            stats = None
+        yield GaugeMetricFamily("jobyard_store_up", "Whether the store answers.", stats is not None)
+        jobs = GaugeMetricFamily("jobyard_jobs", "Stored jobs.", labels=["queue", "state"])
+        age = GaugeMetricFamily(
+            "jobyard_oldest_ready_seconds", "Age of the oldest ready job.", labels=["queue"]
+        )
+        paused = GaugeMetricFamily("jobyard_queue_paused", "Whether paused.", labels=["queue"])
+        for queue in stats or ():
+            for state in State:
+                jobs.add_metric([queue.name, state.value], getattr(queue, state))
+            age.add_metric([queue.name], queue.oldest_ready_age or 0)
+            paused.add_metric([queue.name], queue.paused)
+        yield from (jobs, age, paused)
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._runs = Counter[tuple[str, str, State, bool]]()
+        supervisor.books.observers.append(self._count)
+
+    def _count(self, outcomes: list[Outcome]) -> None:
+        known = self._supervisor.app.tasks  # Any other name would be a new series for ever.
+        self._runs.update(
+            (one.job.queue, one.job.task if one.job.task in known else "", one.state, one.spent)
+            for one in outcomes
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        totals = Counter[tuple[str, str, str]]()
+        for (queue, task, state, spent), count in self._runs.copy().items():
+            retried = spent and state is State.SCHEDULED
+            totals[queue, task, "retried" if retried else _OUTCOME_WORDS.get(state, state)] += count
+        runs = CounterMetricFamily(
+            "jobyard_worker_runs", "Runs that ended here.", labels=["queue", "task", "outcome"]
+        )
+        for labels, count in totals.items():
+            runs.add_metric([str(label) for label in labels], count)
+        yield runs
+        yield GaugeMetricFamily("jobyard_worker_jobs", "Jobs held now.", self._supervisor.load)
