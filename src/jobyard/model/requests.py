@@ -1,0 +1,190 @@
+"""A job as JSON, which the service and the broker both take, and how it becomes a spec.
+
+Unknown fields are ignored, and null or an empty string is the same as leaving a field out:
+that is what valet's clients expect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, json
+
+from jobyard.model import codec, names
+from jobyard.model.errors import InvalidJob
+from jobyard.model.options import Options
+from jobyard.model.planning import Tasks
+from jobyard.model.signature import encode_unchecked
+from jobyard.model.specs import Spec, check_size, checked_spec, parallel, pipeline
+from jobyard.model.times import aware
+
+T = TypeVar("T")
+
+USE_PREVIOUS = "use_previous_results"
+RUN_AT = "run_at"
+"""Keys of `meta`, which keeps these two fields as they were sent."""
+
+Key = Annotated[str, Meta(max_length=names.MAX_KEY_LENGTH)]
+Seconds = Annotated[float, Meta(ge=0, description="Seconds.")]
+Time = Annotated[str, Meta(description="RFC 3339. A time with no zone is UTC.")]
+
+_AS_GIVEN = (
+    *("description", "queue", "priority", "max_attempts", "backoff"),
+    *("id", "delay", "group", "group_limit", "unique"),
+)
+
+
+class TooLarge(InvalidJob):
+    """A request past a limit on size."""
+
+
+class JobRequest(Struct, kw_only=True, omit_defaults=True):
+    """A job. It names exactly one of `task_name`, `pipeline` and `parallel`."""
+
+    name: Annotated[Key, Meta(description="The job's label.")] | None = None
+    description: str | None = None
+    task_name: Key | None = None
+    task_params: dict[str, Any] | None = None
+    timeout: Annotated[float, Meta(description="0 or less means the task's own.")] | None = None
+    run_at: Time | None = None
+    use_previous_results: bool | None = None
+    queue: str | None = None
+    priority: Annotated[int, Meta(ge=-100, le=100)] | None = None
+    max_attempts: Annotated[int, Meta(ge=1)] | None = None
+    backoff: Seconds | None = None
+    id: Key | None = None
+    delay: Seconds | None = None
+    expires: Seconds | Time | None = None
+    group: Key | None = None
+    group_limit: Annotated[int, Meta(ge=1)] | None = None
+    unique: Key | None = None
+    meta: dict[str, str] | None = None
+    on_failure: JobRequest | None = None
+    on_finish: JobRequest | None = None
+    pipeline: list[JobRequest] | None = None
+    parallel: list[JobRequest] | None = None
+    max_failures: Annotated[int, Meta(ge=0)] | None = None
+
+
+def decode(body: bytes | str, shape: type[T]) -> T:
+    """Raises `InvalidJob`, naming the field."""
+    if isinstance(body, bytes):
+        body = body.removeprefix(b"\xef\xbb\xbf")  # Editors on Windows save a byte-order mark.
+    try:
+        return json.decode(body, type=shape)
+    except msgspec.ValidationError as error:
+        raise InvalidJob(str(error)) from None
+    except RecursionError:
+        raise InvalidJob("the JSON is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidJob(f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def parse_time(field: str, text: str) -> datetime:
+    try:
+        moment = msgspec.convert(text, datetime)
+        moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        moment.astimezone(UTC)
+    except (msgspec.ValidationError, OverflowError):
+        example = "an RFC 3339 time such as 2030-06-06T15:04:05Z"
+        raise InvalidJob(f"{field} must be {example}, not {text!r:.60}") from None
+    return aware(field, moment)
+
+
+def to_spec(
+    request: JobRequest,
+    tasks: Tasks | None = None,
+    *,
+    timeout_unit: float = 1,
+    meta: Mapping[str, str] | None = None,
+    path: str = "",
+) -> Spec[Any]:
+    """Raises `InvalidJob`, naming the field, below `path` if one is given.
+
+    With `tasks`, arguments are checked now, and a job on one of their queues must name one of
+    them. `timeout_unit` is in seconds. Every job of the request gets `meta`, under its own.
+    """
+    return _Reader(tasks, timeout_unit, meta or {}).spec(request, path, None, 0)
+
+
+class _Reader:
+    def __init__(self, tasks: Tasks | None, timeout_unit: float, meta: Mapping[str, str]) -> None:
+        self._tasks = tasks
+        self._timeout_unit = timeout_unit
+        self._meta = meta
+
+    def spec(self, request: JobRequest, path: str, queue: str | None, depth: int) -> Spec[Any]:
+        """`queue` is that of the flow around it."""
+        check_size(0, 0, depth)
+        queue, below = request.queue or queue, f"{path}." if path else ""
+        kind = "pipeline" if request.pipeline is not None else "parallel"
+        members = [
+            self.spec(member, f"{below}{kind}[{index}]", queue, depth + 1)
+            for index, member in enumerate(getattr(request, kind) or ())
+        ]
+        follow_ups = {
+            name: self.spec(follow_up, below + name, None, depth + 1)
+            for name in ("on_failure", "on_finish")
+            if (follow_up := getattr(request, name))
+        }
+        try:
+            options = self._options(request) | follow_ups
+            if request.pipeline is None and request.parallel is None:
+                return self._task(request, queue, options)
+            return _flow(request, members).using(**options)
+        except InvalidJob as error:
+            raise type(error)(f"{path}: {error}" if path else str(error)) from None
+
+    def _options(self, request: JobRequest) -> dict[str, Any]:
+        options = {
+            name: value for name in _AS_GIVEN if (value := getattr(request, name)) not in (None, "")
+        }
+        meta = {**self._meta, **(request.meta or {})}
+        if request.run_at:
+            options["run_at"] = parse_time("run_at", request.run_at)
+            meta[RUN_AT] = options["run_at"].isoformat()
+        if request.name:
+            options["label"] = names.key("name", request.name)
+        if request.timeout and request.timeout > 0:
+            options["timeout"] = request.timeout * self._timeout_unit
+        if (expires := request.expires) not in (None, ""):
+            options["expires"] = parse_time("expires", expires) if type(expires) is str else expires
+        if request.use_previous_results is not None:
+            meta[USE_PREVIOUS] = "true" if request.use_previous_results else "false"
+        if request.max_failures and request.parallel is None:
+            raise InvalidJob("max_failures needs parallel")
+        if meta:
+            options["meta"] = meta
+        return options
+
+    def _task(self, request: JobRequest, queue: str | None, options: dict[str, Any]) -> Spec[Any]:
+        if not request.task_name:
+            raise InvalidJob("task_name required")
+        name, params = names.key("task_name", request.task_name), request.task_params or {}
+        if self._tasks is None:
+            return Spec(name, params, **options)
+        known = self._tasks.get(name)
+        if known is None and queue in {None, "default", *(t.queue for t in self._tasks.values())}:
+            raise InvalidJob(
+                f"{name} is not a valid task name - valid tasks: {sorted(self._tasks)}; "
+                "task_name may be any other only with a queue that is not the app's own"
+            )
+        try:
+            args = known.signature.encode_named(params) if known else encode_unchecked(name, params)
+        except InvalidJob as error:
+            kind = TooLarge if len(json.encode(params)) > codec.MAX_PAYLOAD else InvalidJob
+            raise kind(f"task_params: {error}") from None
+        return checked_spec(name, args, (known.options if known else Options({})).updated(options))
+
+
+def _flow(request: JobRequest, members: list[Spec[Any]]) -> Spec[Any]:
+    if request.task_name or (request.pipeline is not None and request.parallel is not None):
+        raise InvalidJob("give only one of task_name, pipeline and parallel")
+    if request.task_params:
+        raise InvalidJob("task_params belongs to a task, not to a flow")
+    if request.pipeline is not None:
+        return pipeline(members)
+    return parallel(members, max_failures=request.max_failures or 0)
