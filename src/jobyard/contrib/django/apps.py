@@ -1,0 +1,31 @@
+"""What Django does with Jobyard as it starts."""
+
+from typing import Any
+
+import django
+from django.apps import AppConfig
+from django.db.models.signals import post_migrate
+from django.utils.module_loading import autodiscover_modules
+
+from jobyard.contrib.django.connections import fresh_connections
+from jobyard.contrib.django.project import app
+
+
+class JobyardConfig(AppConfig):
+    name = "jobyard.contrib.django"
+    label = "jobyard"
+
+    def ready(self) -> None:
+        app.read_settings()
+        app.around(fresh_connections)
+        post_migrate.connect(_create_schema)
+        if django.VERSION >= (6,):
+            from django.tasks import task_backends
+
+            task_backends.all()  # Making a backend tells workers of its queues.
+        autodiscover_modules("tasks")
+
+
+def _create_schema(using: str, **_: Any) -> None:
+    if using == app.database and app.shares_database():
+        app.unconnected_store().migrate()

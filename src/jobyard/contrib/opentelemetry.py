@@ -1,0 +1,149 @@
+"""Producer and consumer spans, under OpenTelemetry's messaging conventions.
+
+A job's trace context is the W3C `traceparent` and `tracestate` in its `meta`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from msgspec import json, structs
+
+from jobyard import App, JobContext, Snooze, __version__
+from jobyard.client.context import running
+from jobyard.model.errors import missing_extra
+from jobyard.model.policy import stored_options
+from jobyard.model.records import FollowUps, NewJob, Profile
+
+try:
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+except ModuleNotFoundError as error:
+    raise missing_extra("otel", "tracing") from error
+
+_W3C = TraceContextTextMapPropagator()
+
+
+def instrument(app: App, tracer_provider: trace.TracerProvider | None = None) -> None:
+    """Trace this app's enqueues and runs. Call it where the app is made, so that workers do too."""
+    tracer = trace.get_tracer("jobyard", __version__, tracer_provider)
+
+    def process_span(job: JobContext) -> Iterator[None]:
+        with _processing(tracer, job):
+            yield
+
+    app.around_enqueue = partial(_sending, tracer)
+    app.around(process_span)
+
+
+@contextmanager
+def _sending(tracer: trace.Tracer, jobs: Sequence[NewJob]) -> Iterator[None]:
+    first = jobs[0]
+    roots = [job for job in jobs if job.parent == first.parent]
+    queue = _only({job.profile.queue for job in roots})
+    attributes = _attributes("send", queue, _only({job.profile.task for job in roots}))
+    if len(roots) == 1:
+        attributes["messaging.message.id"] = first.id
+    else:
+        attributes["messaging.batch.message_count"] = len(roots)
+    parent = _parent_of_send(first)
+    name = f"send {queue}" if queue else "send"
+    with _recording(tracer.start_span(name, parent, trace.SpanKind.PRODUCER, attributes)) as span:
+        if span.get_span_context().is_valid:
+            _stamp(jobs, span)
+        yield
+
+
+@contextmanager
+def _processing(tracer: trace.Tracer, job: JobContext) -> Iterator[None]:
+    attributes = _attributes("process", job.queue, job.task)
+    attributes |= {"messaging.message.id": job.id, "jobyard.attempt": job.attempt}
+    parent = _carried(job.meta)
+    sender = _span_in(parent)
+    links = [trace.Link(sender)] if sender.is_valid else []
+    name = f"process {job.queue}"
+    span = tracer.start_span(name, parent, trace.SpanKind.CONSUMER, attributes, links)
+    # A spec that the task returns is planned after this span has ended, and finds it here.
+    job.job.options = _with_span(job.job.options, span)
+    with _recording(span):
+        yield
+
+
+@contextmanager
+def _recording(span: trace.Span) -> Iterator[trace.Span]:
+    with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
+        try:
+            yield span
+        except Snooze:
+            span.add_event("snoozed")
+            raise
+        except BaseException as error:  # A timeout or a cancellation is no `Exception`.
+            span.record_exception(error)
+            span.set_attribute("error.type", type(error).__qualname__)
+            span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+            raise
+
+
+def _attributes(operation: str, queue: str | None, task: str | None) -> dict[str, str | int]:
+    attributes = {
+        "messaging.system": "jobyard",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+        "messaging.destination.name": queue,
+        "jobyard.task": task,
+    }
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _only(values: set[str]) -> str | None:
+    return values.pop() if len(values) == 1 else None
+
+
+def _parent_of_send(first: NewJob) -> Context | None:
+    """The trace that the job came with, else that of the running job. None is the current span."""
+    given = _carried(_meta(first.profile.options))
+    here, there = _span_in(None), _span_in(given)
+    if there.is_valid:
+        return None if there.trace_id == here.trace_id else given
+    job = running.get()
+    return _carried(job.meta) if job and (first.parent or not here.is_valid) else None
+
+
+def _stamp(jobs: Sequence[NewJob], span: trace.Span) -> None:
+    stamped: dict[Profile, Profile] = {}
+    for job in jobs:
+        if job.profile not in stamped:
+            stamped[job.profile] = _stamped(job.profile, span)
+        job.profile = stamped[job.profile]
+
+
+def _stamped(profile: Profile, span: trace.Span) -> Profile:
+    own = _span_in(_carried(_meta(profile.options)))
+    if own.is_valid and own.trace_id != span.get_span_context().trace_id:
+        span = trace.NonRecordingSpan(own)  # One write may hold the jobs of several traces.
+    follow_ups = profile.follow_ups
+    if follow_ups:
+        planned = json.decode(follow_ups, type=FollowUps)
+        _stamp(planned.on_failure + planned.on_finish, span)
+        follow_ups = json.encode(planned).decode()
+    options = _with_span(profile.options, span)
+    return structs.replace(profile, options=options, follow_ups=follow_ups)
+
+
+def _with_span(options: str | None, span: trace.Span) -> str:
+    meta = _meta(options)
+    _W3C.inject(meta, trace.set_span_in_context(span))
+    return json.encode(structs.replace(stored_options(options), meta=meta)).decode()
+
+
+def _meta(options: str | None) -> dict[str, str]:
+    return stored_options(options).meta or {}
+
+
+def _carried(meta: Mapping[str, str]) -> Context:
+    return _W3C.extract(meta, Context())
+
+
+def _span_in(context: Context | None) -> trace.SpanContext:
+    return trace.get_current_span(context).get_span_context()
