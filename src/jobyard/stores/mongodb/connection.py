@@ -1,0 +1,124 @@
+"""One process's client: its settings, its deadlines, and its errors in Jobyard's words."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+
+import pymongo
+from bson import Int64
+from bson.codec_options import TypeDecoder, TypeRegistry
+from pymongo import MongoClient, errors
+
+from jobyard.model.errors import ConfigurationError, JobyardError, StoreUnavailable
+from jobyard.stores.contract import CALL_DEADLINE
+from jobyard.stores.mongodb.layout import Collections, Document
+from jobyard.stores.urls import redacted
+
+T = TypeVar("T")
+
+# Seconds.
+PARTING = 0.3
+"""For telling a server that may be gone to roll back, or to end sessions."""
+COMMAND_DEADLINE = CALL_DEADLINE - PARTING
+LONG_COMMAND_DEADLINE = 45
+"""For a command that has much to do. The driver's monitor breaks it off if the server stops
+answering, within about `CALL_DEADLINE`."""
+
+_NOT_ALLOWED = {13, 18}  # Unauthorized, AuthenticationFailed
+
+
+class _PlainIntegers(TypeDecoder):
+    """msgspec encodes no subclass of int."""
+
+    bson_type = Int64
+
+    def transform_bson(self, value: Int64) -> int:
+        return int(value)
+
+
+# These win over the URL's own options.
+_SETTINGS: Document = {
+    "w": "majority",
+    "journal": True,
+    "readConcernLevel": "majority",
+    "readPreference": "primary",
+    "retryReads": False,
+    "timeoutMS": int(COMMAND_DEADLINE * 1000),
+    "connectTimeoutMS": 3000,
+    "heartbeatFrequencyMS": 1000,
+    "tz_aware": True,
+    "type_registry": TypeRegistry([_PlainIntegers()]),
+    "connect": False,
+}
+
+
+class Connection:
+    def __init__(self, url: str, namespace: str) -> None:
+        scheme, _, rest = url.partition("://")
+        self._uses_dns = scheme.lower() == "mongodb+srv"
+        self._url = f"mongodb{'+srv' if self._uses_dns else ''}://{rest}"
+        self._location = redacted(url)
+        self._namespace = namespace
+        self.app_name = f"jobyard:{namespace}"
+        # A child keeps its parent's client untouched: closing it would end the parent's sessions.
+        self._by_process: dict[int, Collections] = {}
+        self._prepared = False
+
+    def run(self, work: Callable[[Collections], T]) -> T:
+        """Run it again if a connection broke, while the server can be reached in time."""
+        give_up_at = monotonic() + COMMAND_DEADLINE
+        try:
+            collections = self._collections()
+            broken = False
+            while True:
+                try:
+                    if broken:
+                        with pymongo.timeout(max(0.001, give_up_at - monotonic())):
+                            collections.client.admin.command("ping")
+                    self._prepare(collections)
+                    return work(collections)
+                except errors.ConnectionFailure as error:
+                    unknown = error.has_error_label("UnknownTransactionCommitResult")
+                    if unknown or error.timeout or monotonic() >= give_up_at:
+                        raise
+                    broken = True
+        except errors.PyMongoError as error:
+            raise self._translated(error) from error
+
+    def _prepare(self, collections: Collections) -> None:
+        if not self._prepared and not collections.is_created(self._location):
+            collections.check_server(self._location)
+            with pymongo.timeout(LONG_COMMAND_DEADLINE):
+                collections.create()
+        self._prepared = True
+
+    def _collections(self) -> Collections:
+        pid = os.getpid()
+        return self._by_process.get(pid) or self._by_process.setdefault(pid, self._open())
+
+    def _open(self) -> Collections:
+        try:
+            client = MongoClient[Document](self._url, appname=self.app_name, **_SETTINGS)
+            return Collections(client.get_default_database("jobyard"), self._namespace)
+        except (errors.PyMongoError, ValueError, OSError) as error:
+            # The driver quotes pieces of a URL that it cannot read, which may be of the password.
+            cause = (
+                "are its user and password percent-encoded?" if "***" in self._location else error
+            )
+            raise ConfigurationError(f"{self._location} is not a usable URL: {cause}") from None
+
+    def _translated(self, error: errors.PyMongoError) -> JobyardError:
+        text = str(error).partition(", full error:")[0].partition(", Topology Description:")[0]
+        refused = isinstance(error, errors.OperationFailure) and error.code in _NOT_ALLOWED
+        # The driver reports a failed DNS look-up as a fault of configuration, but it may pass.
+        if refused or (isinstance(error, errors.ConfigurationError) and not self._uses_dns):
+            return ConfigurationError(f"{self._location} cannot be used: {text}")
+        return StoreUnavailable(f"{self._location} is unavailable: {text}")
+
+    def close(self) -> None:
+        self._prepared = False
+        if collections := self._by_process.pop(os.getpid(), None):
+            with contextlib.suppress(errors.PyMongoError), pymongo.timeout(PARTING):
+                collections.client.close()

@@ -1,0 +1,82 @@
+import os
+import platform
+import shutil
+from pathlib import Path
+
+from pymongo import MongoClient
+
+from tests.support.processes import Server, free_port, missing
+from tests.support.waiting import wait_until
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def mongod():
+    if native := shutil.which("mongod"):
+        return [native]
+    installed = CACHE / "jobyard/mongodb/bin/mongod"
+    if not installed.exists():
+        missing("MongoDB")
+    if platform.machine() == "x86_64":
+        return [str(installed)]
+    return ["qemu-x86_64", "-L", "/usr/x86_64-linux-gnu", "-cpu", "max", str(installed)]
+
+
+class Backend:
+    """A replica set of one member. Without `initiate` it waits to be made part of a larger one."""
+
+    def __init__(self, folder, replica_set=True, initiate=True, flags=()):
+        self.port = free_port()
+        self._must_lead = replica_set and initiate
+        self._is_new = True
+        command = [*mongod(), "--dbpath", str(folder), "--bind_ip", "127.0.0.1"]
+        command += ["--port", str(self.port), "--nounixsocket", "--quiet", *flags]
+        command += ["--wiredTigerCacheSizeGB", "1", "--slowms", "10000"]
+        command += ["--setParameter", "diagnosticDataCollectionEnabled=false"]
+        if replica_set:
+            command += ["--replSet", "rs", "--oplogSize", "200"]
+        self.server = Server(command, folder, self._hello)
+
+    def client(self, **options):
+        return MongoClient("127.0.0.1", self.port, directConnection=True, **options)
+
+    def _hello(self):
+        with self.client(timeoutMS=2000) as client:
+            return client.admin.command("hello")
+
+    def start(self):
+        self.server.start()
+        if not self._must_lead:
+            return
+        with self.client() as client:
+            if self._is_new:
+                self._is_new = False
+                members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
+                client.admin.command("replSetInitiate", {"_id": "rs", "members": members})
+            wait_until(lambda: client.admin.command("hello")["isWritablePrimary"], deadline=120)
+
+    def stop(self):
+        self.server.kill()
+
+    def url_for(self, namespace):
+        # Without the option the driver would find the member's own address, and go round a proxy.
+        return f"mongodb://127.0.0.1:{self.port}/jobs?directConnection=true"
+
+    def drop(self, namespace):
+        with self.client(w=1) as client:
+            # A killed worker may have left a transaction open, for which a drop would wait.
+            client.admin.command("killAllSessions", [])
+            for name in client.jobs.list_collection_names():
+                if name.startswith(f"{namespace}."):
+                    client.jobs.drop_collection(name)
+
+    def _set(self, namespace, name, value):
+        with self.client() as client:
+            key = {"kind": "schema", "name": name}
+            client.jobs[f"{namespace}.entries"].update_one(key, {"$set": {"value": value}})
+
+    def set_schema_version(self, namespace, n):
+        self._set(namespace, "version", str(n))
+
+    def set_next_key(self, namespace, n):
+        self._set(namespace, "sequence", n - 1)
