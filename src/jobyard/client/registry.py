@@ -33,6 +33,8 @@ class Registry:
         self.resources: list[Resource[Any]] = []
         self.wrappers: list[Manager] = []
         self.declared_schedules: dict[str, Schedule] = {}
+        self.extra_queues: set[str] = set()
+        """Names or globs that a worker serves by default, though no task names them."""
         self._scope: Scope | None = None
 
     @overload

@@ -201,6 +201,7 @@ class Query(Struct, frozen=True, kw_only=True):
     parent: str | None = None
     since: int | None = None
     until: int | None = None
+    oldest_first: bool = False
 
 
 class Page(Struct):

@@ -158,7 +158,7 @@ class Store(ABC):
 
     @abstractmethod
     def find(self, query: Query, cursor: int | None, limit: int) -> Page:
-        """Matching jobs, newest first: those whose key is below `cursor`."""
+        """Matches whose key is below `cursor`, falling; oldest first, above and rising."""
 
     @abstractmethod
     def stats(self, queue: str | None = None) -> list[QueueStats]:

@@ -35,7 +35,8 @@ class ServedQueues:
     def patterns(self) -> list[str]:
         if self._given:
             return self._given
-        return sorted({"default", *(task.queue for task in list(self._app.tasks.values()))})
+        named = {task.queue for task in list(self._app.tasks.values())}
+        return sorted({"default"} | named | self._app.extra_queues)
 
     def refresh(self) -> bool:
         """Follow new tasks and, for globs, new queues. Returns whether any were found."""
