@@ -7,6 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from jobyard.app import App
+from jobyard.client.environment import variable
 from jobyard.worker.loading import load_app
 
 
@@ -18,12 +19,15 @@ class Where:
     """The store's URL. Else the app's own, else $JOBYARD_STORE, else sqlite:///jobyard.db."""
     namespace: str | None = None
     """The namespace within the store."""
+    broker: Annotated[str | None, Parameter(allow_config=False, show_env_var=False)] = None
+    """RabbitMQ's amqp:// URL. Else the app's own, else $JOBYARD_BROKER, else none."""
 
     def open(self, target: str | None) -> App:
         if self.store:
             os.environ["JOBYARD_STORE"] = self.store  # For an app that connects as it is imported.
         app = load_app(target) if target else App()
-        given = {"store": self.store, "namespace": self.namespace}
+        broker = self.broker or (None if app.settings.broker else variable("JOBYARD_BROKER"))
+        given = {"store": self.store, "namespace": self.namespace, "broker": broker}
         if overrides := {name: value for name, value in given.items() if value is not None}:
             app.override(overrides)
         return app

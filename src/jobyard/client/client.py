@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from msgspec import json, structs
 
+from jobyard.client.detour import DetouredId, handle
 from jobyard.client.job import Job, in_thread
 from jobyard.client.queue import Counter, Queue
 from jobyard.client.registry import Registry
@@ -29,6 +30,7 @@ from jobyard.stores.contract import Store
 
 if TYPE_CHECKING:
     from jobyard.client.merger import Merger
+    from jobyard.delivery.courier import Courier
     from jobyard.model.schedules import ScheduleInfo
 
 T = TypeVar("T")
@@ -46,8 +48,13 @@ class Client(Registry):
         super().__init__()
         self.settings = Settings().updated({"store": store, **settings})
         self._store: Store | None = None
+        self._own_store: Store | None = None
+        """The one that the settings name, even while a test has put another in its place."""
+        self._courier: Courier | None = None
+        self._is_direct = False
+        """It is known that jobs have no way but to the store."""
         self._limits_declared = False
-        self._opening = threading.Lock()
+        self._opening = threading.RLock()
         self._merger: Merger | None = None
         self.around_enqueue: Callable[[Sequence[NewJob]], AbstractContextManager[Any]] | None = None
         """Wraps each write, in the caller's context, and may change the jobs. Tracing uses it."""
@@ -55,9 +62,9 @@ class Client(Registry):
     def configure(self, store: str | None = None, **settings: Unpack[SettingsGiven]) -> None:
         """Change settings, which is possible until the store is first used."""
         updated = self.settings.updated({"store": store or self.settings.store, **settings})
-        if self._store and updated != self.settings:
+        if (self._store or self._courier) and updated != self.settings:
             raise ConfigurationError("the app is already connected; configure it before any use")
-        self.settings = updated
+        self.settings, self._is_direct = updated, False
 
     def override(self, settings: Mapping[str, str | None]) -> None:
         """Put what a command line says over what the code says, even after a first use."""
@@ -68,16 +75,47 @@ class Client(Registry):
         """The store, without any I/O."""
         if self._store is None:
             with self._opening:
-                settings = self.settings
-                self._store = self._store or open_store(
-                    settings.url, settings.namespace, settings.retention
-                )
+                self._store = self._store or self._open_own_store()
         return self._store
+
+    def _open_own_store(self) -> Store:
+        settings = self.settings
+        if not settings.has_store:
+            raise ConfigurationError(
+                "this app has only a broker, so it can only enqueue; for anything else give it "
+                'the store as well: App("STORE URL", broker="amqp://...")'
+            )
+        self._own_store = self._own_store or open_store(
+            settings.url, settings.namespace, settings.retention
+        )
+        return self._own_store
+
+    def courier(self) -> Courier | None:
+        """What takes jobs by the broker or the spool, if the app has either and is in no test."""
+        if self._is_direct or (self._store and self._store is not self._own_store):
+            return None
+        if self._courier is None:
+            with self._opening:
+                self._courier = self._courier or self._open_courier()
+                self._is_direct = self._courier is None
+        return self._courier
+
+    def _open_courier(self) -> Courier | None:
+        settings = self.settings
+        if not (settings.broker_url or settings.spool):
+            return None
+        from jobyard.delivery.courier import Courier
+
+        store = partial(self._declared, self.unconnected_store()) if settings.has_store else None
+        return Courier(store, settings.namespace, settings.broker_url, settings.spool)
 
     @property
     def store(self) -> Store:
         store = self._store or self.unconnected_store()
-        if not self._limits_declared:
+        return store if self._limits_declared else self._declared(store)
+
+    def _declared(self, store: Store) -> Store:
+        if not self._limits_declared and store is self._store:
             for queue, limits in self.settings.limits.items():
                 store.configure_queue(queue, declared=limits)
             self._limits_declared = True
@@ -86,28 +124,34 @@ class Client(Registry):
     def swap_store(self, store: Store | None) -> Store | None:
         """Use this store from now on, and return the one used so far."""
         earlier, self._store, self._limits_declared = self._store, store, False
+        self._is_direct = False
+        if self._courier:
+            self._courier.close()
         return earlier
 
     def close(self) -> None:
         """Drop the connections. The app can be configured and used again."""
-        if store := self.swap_store(None):
+        store = self.swap_store(None)
+        if store is None or store is self._own_store:
+            self._own_store = self._courier = None
+        if store:
             store.close()
 
     # Enqueueing
 
     def enqueue(self, spec: Spec[T], *, connection: object = None) -> Job[T]:
         """Returns once the job is committed or, with `connection`, part of that transaction."""
-        return Job(self, self._add(plan(spec, self.tasks), connection)[0])
+        return handle(self, self._add(plan(spec, self.tasks), connection)[0])
 
     async def aenqueue(self, spec: Spec[T], *, connection: object = None) -> Job[T]:
-        return Job(self, (await self._aadd(plan(spec, self.tasks), connection))[0])
+        return handle(self, (await self._aadd(plan(spec, self.tasks), connection))[0])
 
     def enqueue_many(self, specs: Iterable[Spec[T]], *, connection: object = None) -> list[Job[T]]:
         """Store the specs in atomic chunks. An error's `stored` says how many were stored."""
         jobs: list[Job[T]] = []
         try:
             for chunk in self._chunks(specs):
-                jobs += [Job(self, id) for id in self._add(chunk, connection)]
+                jobs += [handle(self, id) for id in self._add(chunk, connection)]
         except Exception as error:
             _note_stored(error, len(jobs))
             raise
@@ -119,7 +163,7 @@ class Client(Registry):
         jobs: list[Job[T]] = []
         try:
             for chunk in self._chunks(specs):
-                jobs += [Job(self, id) for id in await self._aadd(chunk, connection)]
+                jobs += [handle(self, id) for id in await self._aadd(chunk, connection)]
         except Exception as error:
             _note_stored(error, len(jobs))
             raise
@@ -144,13 +188,20 @@ class Client(Registry):
     def _add(self, jobs: Sequence[NewJob], connection: object) -> list[str]:
         with self.around_enqueue(jobs) if self.around_enqueue else _UNWRAPPED:
             if connection is not None:
-                return self.unconnected_store().add_within(connection, jobs)
+                return self._store_for_transaction().add_within(connection, jobs)
             return self._deliver(jobs)
+
+    async def aadd(self, jobs: Sequence[NewJob]) -> list[str]:
+        """Enqueue jobs that are planned already. See `Store.add` for the ids."""
+        return [str(id) for id in await self._aadd(jobs, None)]
 
     async def _aadd(self, jobs: Sequence[NewJob], connection: object) -> list[str]:
         with self.around_enqueue(jobs) if self.around_enqueue else _UNWRAPPED:
             if connection is not None:
-                return await self.unconnected_store().aadd_within(connection, jobs)
+                return await self._store_for_transaction().aadd_within(connection, jobs)
+            if self.courier() and any(job.profile.unique for job in jobs):
+                # Merged with others, its refusal in an outage would be theirs too.
+                return await in_thread(partial(self._deliver, jobs))
             if self._merger is None:
                 from jobyard.client.merger import Merger
 
@@ -158,13 +209,31 @@ class Client(Registry):
             return await self._merger.add(jobs)
 
     def _deliver(self, jobs: Sequence[NewJob]) -> list[str]:
-        return self.store.add(jobs)
+        if self._is_direct or (courier := self.courier()) is None:
+            return self.store.add(jobs)
+        ids, stored = courier.deliver(jobs)
+        return ids if stored else [DetouredId(id) for id in ids]
+
+    def _store_for_transaction(self) -> Store:
+        if not (self._store or self.settings.has_store):
+            raise InvalidJob("connection= needs an SQL store, and this app has only a broker")
+        return self.unconnected_store()
 
     def watch(
         self, wake: Callable[[], None], queues: Callable[[], list[str]]
     ) -> Callable[[], None]:
         """For a worker that serves these queues or globs: see `Store.watch`."""
-        return self.unconnected_store().watch(wake)
+        store, courier = self.unconnected_store(), self.courier()
+        with ExitStack() as stack:
+            stack.callback(store.watch(wake))
+            if courier:
+                stack.callback(courier.watch(wake, queues, self.tasks))
+            return stack.pop_all().close
+
+    def has_jobs_on_the_way(self) -> bool:
+        """Whether a worker should expect more from its broker or spool. Never waits."""
+        courier = self.courier()
+        return courier is not None and courier.has_jobs_on_the_way()
 
     # Looking
 

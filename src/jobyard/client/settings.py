@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 from msgspec import Struct, field, structs
 
+from jobyard.client.environment import variable
 from jobyard.model import names
 from jobyard.model.errors import ConfigurationError, InvalidJob
 from jobyard.model.limits import Limits, LimitValues, declared_values
@@ -41,7 +42,21 @@ class Settings(Struct, frozen=True):
 
     @property
     def url(self) -> str:
-        return self.store or os.environ.get("JOBYARD_STORE") or DEFAULT_URL
+        return self.store or variable("JOBYARD_STORE") or DEFAULT_URL
+
+    @property
+    def has_store(self) -> bool:
+        """False for a producer whose URL is a broker's."""
+        return not self.url.lower().startswith(("amqp://", "amqps://"))
+
+    @property
+    def broker_url(self) -> str | None:
+        """The environment's broker goes only with the environment's store: an app on a store of
+        its own, as in a test, must not take the fleet's jobs from the broker.
+        """
+        if not self.has_store:
+            return self.url
+        return self.broker or (None if self.store else variable("JOBYARD_BROKER"))
 
     @property
     def retention(self) -> Retention:

@@ -59,6 +59,8 @@ class ServedQueues:
 
     def are_idle(self, met_unknown_tasks: bool) -> bool:
         """Nothing is ready, running, or due within a minute. Paused queues do not count."""
+        if self._app.has_jobs_on_the_way():
+            return False
         # Twice, since a job can move from one count to the other between the two reads.
         return all(self._look_idle(met_unknown_tasks) for _ in range(2))
 

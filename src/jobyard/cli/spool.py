@@ -1,0 +1,57 @@
+"""`jobyard spool`."""
+
+import contextlib
+import logging
+import os
+from typing import Annotated
+
+import cyclopts
+from cyclopts import Parameter
+
+from jobyard.cli.output import text_of
+from jobyard.cli.target import ANY_APP, Target
+from jobyard.client.environment import variable
+from jobyard.model.errors import ConfigurationError, JobyardError, StoreUnavailable
+
+spool = cyclopts.App(name="spool", help="Send on the jobs that wait in a spool file.")
+
+
+@spool.command
+def flush(
+    path: Annotated[str | None, Parameter(name="--spool")] = None, *, target: Target = ANY_APP
+) -> None:
+    """Send a spool's jobs to the store or the broker, in order. Fails if any are left.
+
+    Parameters
+    ----------
+    path
+        The spool file. Else the app's own.
+    """
+    with contextlib.closing(target.connect()) as app:
+        if not (target.app or target.store or variable("JOBYARD_STORE")):
+            # The default store would take the jobs, and no worker would ever look there.
+            if not app.settings.broker:
+                raise ConfigurationError("say where the jobs belong, with --app or --store")
+            app.override({"store": app.settings.broker})
+        if not (path := path or app.settings.spool):
+            raise ConfigurationError("name the spool file, or an --app that has one")
+        if not os.path.isfile(os.path.expanduser(path)):
+            raise ConfigurationError(f"there is no spool file {path}")
+        app.override({"spool": path})
+        courier, namespace = app.courier(), app.settings.namespace
+        assert courier and courier.spool
+        logging.getLogger("jobyard").setLevel(logging.CRITICAL)  # The outcome says it all.
+        courier.spool.restore_refused()
+        try:
+            sent, refusals = courier.flush()
+        except StoreUnavailable as error:
+            left = courier.spool.counts().get(namespace, 0)
+            raise StoreUnavailable(f"{left:,} jobs are still in the spool: {error}") from error
+        print(f"Sent {sent:,} jobs.")
+        for refusal in refusals:
+            print(text_of(f"Kept {refusal}"))
+        others = sorted(courier.spool.counts().keys() - {namespace})
+    if refusals:
+        raise JobyardError(f"{len(refusals):,} jobs were refused, and stay in the spool")
+    if others:
+        raise JobyardError(f"the spool holds jobs for another --namespace: {', '.join(others)}")

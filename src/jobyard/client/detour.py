@@ -1,0 +1,48 @@
+"""The handle on a job that went by the broker or the spool."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jobyard.client.job import _UNFINISHED, Job
+from jobyard.model.errors import JobNotFound
+from jobyard.model.states import Verdict
+
+if TYPE_CHECKING:
+    from jobyard.client.client import Client
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DetouredId(str):
+    """Marks the id of such a job, on its way back to the caller of `enqueue`."""
+
+
+class DetouredJob(Job[T_co]):
+    """Its `result` also waits for it to reach the store."""
+
+    __slots__ = ("_expected_until",)
+
+    def __init__(self, client: Client, id: str) -> None:
+        super().__init__(client, str(id))
+        # Any later, and it may have come and been pruned.
+        self._expected_until = monotonic() + client.settings.keep_completed
+
+    def _look(self) -> T_co:
+        unfinished: T_co = _UNFINISHED
+        try:
+            return super()._look()
+        except JobNotFound:
+            if monotonic() > self._expected_until:
+                raise
+        return unfinished
+
+    def remove(self) -> Verdict:
+        verdict = super().remove()
+        self._expected_until = 0
+        return verdict
+
+
+def handle(client: Client, id: str) -> Job[Any]:
+    return DetouredJob(client, id) if type(id) is DetouredId else Job(client, id)

@@ -1,0 +1,90 @@
+"""What the courier asks of RabbitMQ."""
+
+import itertools
+import os
+import random
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+
+from jobyard.delivery.rabbitmq import messages
+from jobyard.delivery.rabbitmq.layout import Layout
+from jobyard.delivery.rabbitmq.listener import Listener
+from jobyard.delivery.rabbitmq.publisher import Publisher
+from jobyard.delivery.trees import Tree
+from jobyard.model.planning import Tasks
+from jobyard.model.records import NewJob
+from jobyard.model.states import Kind
+from jobyard.stores.contract import Store
+
+
+class Broker:
+    def __init__(self, url: str, namespace: str) -> None:
+        self.layout = Layout(url, namespace)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._publisher: Publisher | None = None
+        self._listeners: list[Listener] = []
+        self._last_sent: dict[str, str] = {}
+        self._turns = itertools.count(random.randrange(2**16))
+
+    def publisher(self) -> Publisher:
+        """It starts to connect when it is first asked for."""
+        if self._pid != os.getpid():  # The connections are the parent's, and must be left alone.
+            self._reset()
+        with self._lock:
+            self._publisher = self._publisher or Publisher(self.layout)
+            return self._publisher
+
+    @property
+    def fault(self) -> str | None:
+        return self.publisher().fault
+
+    def send(self, trees: Sequence[Tree], patience: float, *, in_order: bool) -> None:
+        queues = [self._queue_for(tree, in_order) for tree in trees]
+        self.publisher().send(list(map(messages.write, queues, trees)), patience)
+        self._last_sent |= zip(queues, (tree[0].id for tree in trees), strict=True)
+
+    def _queue_for(self, tree: Tree, in_order: bool) -> str:
+        first = next((job.profile for job in tree if job.profile.kind is Kind.TASK), None)
+        if first and first.group is not None:  # One queue keeps its order, whatever the priorities.
+            ordinary = self.layout.ordinary
+            return ordinary[zlib.crc32(first.group.encode()) % len(ordinary)]
+        queues = self.layout.lazy if first and first.priority < 0 else self.layout.ordinary
+        return queues[0 if in_order else next(self._turns) % len(queues)]
+
+    def take_last_sent(self) -> list[str]:
+        """The id of the latest job in each queue, of those sent since this was last asked."""
+        sent, self._last_sent = self._last_sent, {}
+        return list(sent.values())
+
+    def notify(self, jobs: Sequence[NewJob]) -> None:
+        if jobs:
+            self.publisher().notify({job.profile.queue for job in jobs})
+
+    def listen(
+        self,
+        store: Callable[[], Store],
+        tasks: Tasks,
+        wake: Callable[[], None],
+        patterns: Callable[[], list[str]],
+    ) -> Callable[[], None]:
+        listener = Listener(self, store, tasks, wake, patterns)
+        self._listeners.append(listener)
+
+        def stop() -> None:
+            self._listeners.remove(listener)
+            listener.stop()
+
+        return stop
+
+    def may_hold_jobs(self) -> bool:
+        return any(listener.may_hold_jobs() for listener in self._listeners[:1])
+
+    def close(self) -> None:
+        publisher, self._publisher = self._publisher, None
+        if publisher and self._pid == os.getpid():
+            publisher.close()

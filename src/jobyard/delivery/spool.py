@@ -1,0 +1,134 @@
+"""The local file that holds jobs which nothing would take.
+
+It is an SQLite database of one table. A row is one tree of planned jobs, `seq` is their order, and
+a row is deleted only after it was sent. A row with a `refusal` is set aside: it is kept, but
+holds up no other.
+"""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from msgspec import json
+
+from jobyard.delivery.trees import BATCH_BYTES, BATCH_TREES, Tree, send_sorting_out
+from jobyard.model.errors import StoreUnavailable
+from jobyard.stores.sql.sqlite.connection import SharedConnection
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS jobyard_spool (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT, namespace TEXT NOT NULL, refusal TEXT, tree BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS jobyard_spool_order ON jobyard_spool (namespace, refusal, seq);
+"""
+_WAITING = "FROM jobyard_spool WHERE namespace = ? AND refusal IS NULL"
+_LOCK_PAUSE = 0.002
+
+_decode = json.Decoder(Tree).decode
+
+# A file lock belongs to a whole process, so its threads take turns by these.
+_thread_locks: dict[str, threading.Lock] = {}
+os.register_at_fork(after_in_child=_thread_locks.clear)
+
+
+class Spool:
+    """One namespace's jobs in a file that any number of processes share."""
+
+    def __init__(self, path: str, namespace: str) -> None:
+        self.path = os.path.realpath(os.path.expanduser(path))
+        self._namespace = namespace
+        self._file = SharedConnection(self.path, f"the spool {self.path}", _prepare)
+
+    def has_jobs(self) -> bool:
+        return bool(self._query(f"SELECT 1 {_WAITING} LIMIT 1", self._namespace))
+
+    def counts(self) -> dict[str, int]:
+        """How many jobs each namespace has in the file."""
+        return dict(self._query("SELECT namespace, count(*) FROM jobyard_spool GROUP BY 1"))
+
+    def append(self, trees: Sequence[Tree]) -> None:
+        rows = [(self._namespace, json.encode(tree)) for tree in trees]
+        self._write("INSERT INTO jobyard_spool (namespace, tree) VALUES (?, ?)", rows)
+
+    def send_oldest(self, send: Callable[[Tree], object]) -> tuple[int, list[str]]:
+        """Pass on one batch. Returns how many jobs went, and the refusals of those set aside."""
+        rows = self._file.run(self._oldest)
+        if not rows:
+            return 0, []
+        trees = [_decode(text) for _, text in rows]
+        refusals = send_sorting_out(trees, send)
+        if refusals:
+            marks = [(reason, rows[index][0]) for index, reason in refusals.items()]
+            self._write("UPDATE jobyard_spool SET refusal = ? WHERE seq = ?", marks)
+        self._write(f"DELETE {_WAITING} AND seq <= ?", [(self._namespace, rows[-1][0])])
+        told = [f"job {trees[index][0].id}: {reason}" for index, reason in refusals.items()]
+        return len(rows) - len(refusals), told
+
+    def restore_refused(self) -> None:
+        """Put what was set aside back in line."""
+        sql = "UPDATE jobyard_spool SET refusal = NULL WHERE namespace = ? AND refusal IS NOT NULL"
+        self._write(sql, [(self._namespace,)])
+
+    @contextlib.contextmanager
+    def turn_to_send(self, deadline: float) -> Iterator[bool]:
+        """Whether the turn came by the deadline. It ends with the process, however that ends."""
+        lock = _thread_locks.setdefault(self.path, threading.Lock())
+        with contextlib.ExitStack() as stack:
+            while not lock.acquire(timeout=_LOCK_PAUSE):
+                if time.monotonic() > deadline:
+                    yield False
+                    return
+            stack.callback(lock.release)
+            try:
+                file = stack.enter_context(open(f"{self.path}-lock", "ab"))
+            except OSError as error:
+                raise StoreUnavailable(f"the spool {self.path}: {error.strerror}") from error
+            while not (locked := _try_lock(file.fileno())) and time.monotonic() < deadline:
+                time.sleep(_LOCK_PAUSE)
+            yield locked
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _oldest(self, connection: sqlite3.Connection) -> list[tuple[int, bytes]]:
+        sql = f"SELECT seq, tree {_WAITING} ORDER BY seq LIMIT {BATCH_TREES}"
+        rows, size = [], 0
+        with contextlib.closing(connection.execute(sql, [self._namespace])) as cursor:
+            for row in cursor:
+                rows.append(row)
+                if (size := size + len(row[1])) >= BATCH_BYTES:
+                    break
+        return rows
+
+    def _query(self, sql: str, *parameters: object) -> list[Any]:
+        return self._file.run(lambda connection: connection.execute(sql, parameters).fetchall())
+
+    def _write(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        def transact(connection: sqlite3.Connection) -> None:
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                connection.executemany(sql, rows)
+
+        self._file.run(transact)
+
+
+def _prepare(connection: sqlite3.Connection) -> None:
+    if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+        connection.execute("PRAGMA auto_vacuum = FULL")  # The file shrinks again after an outage.
+    connection.execute("PRAGMA journal_mode = WAL").fetchall()
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA fullfsync = ON")
+    connection.executescript(_SCHEMA)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, no fork inherits it.
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

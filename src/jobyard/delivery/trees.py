@@ -1,0 +1,59 @@
+"""Planned jobs on their way to the store. A tree is a job followed by its members."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import structs
+
+from jobyard.model.errors import InvalidJob
+from jobyard.model.records import NewJob
+from jobyard.model.states import Kind
+from jobyard.stores.contract import Store
+
+Tree = list[NewJob]
+
+BATCH_TREES = 1000
+BATCH_BYTES = 4 * 2**20
+
+
+def pinned(tree: Tree, enqueued_at: int) -> Tree:
+    """With `delay` and `expires` as instants, so that time spent on the way counts."""
+    if tree[0].profile.plain:
+        return tree
+    jobs: Tree = []
+    # The flows whose start is known already: nothing has to run before them.
+    flows: dict[str | None, tuple[Kind, int]] = {None: (Kind.PARALLEL, enqueued_at)}
+    for job in tree:
+        profile = job.profile
+        if profile.expires_in is not None:
+            expires_at = enqueued_at + profile.expires_in
+            profile = structs.replace(profile, expires_in=None, expires_at=expires_at)
+        around, turn = flows.get(job.parent, (None, 0))
+        if around is Kind.PARALLEL or (around and job.position == 0):
+            start = max(turn + profile.delay, profile.run_at or 0)
+            flows[job.id] = (profile.kind, start)
+            if profile.delay:
+                profile = structs.replace(profile, delay=0, run_at=start)
+        jobs.append(structs.replace(job, profile=profile))
+    return jobs
+
+
+def has_unique(jobs: Sequence[NewJob]) -> bool:
+    return any(job.profile.unique is not None for job in jobs)
+
+
+def check_writable(store: Store) -> None:
+    """Raises `StoreUnavailable`, also for a store that only reads. It changes nothing."""
+    store.announce("probe", "{}", lifetime=0)
+
+
+def send_sorting_out(trees: Sequence[Tree], send: Callable[[Tree], object]) -> dict[int, str]:
+    """Send all that can be sent, in order. Returns why each of the others, by index, cannot."""
+    try:
+        send([job for tree in trees for job in tree])
+    except InvalidJob as error:
+        if len(trees) == 1:
+            return {0: str(error)}
+        half = len(trees) // 2
+        first, second = send_sorting_out(trees[:half], send), send_sorting_out(trees[half:], send)
+        return first | {half + index: reason for index, reason in second.items()}
+    return {}
