@@ -85,8 +85,10 @@ class Claiming:
     def _take(self, queue: QueueSurvey, slots: int, room: int, *, strict: bool) -> int:
         taken = 0
         while taken < room:
-            jobs = self._candidates(queue, room - taken, strict)
-            jobs = self._with_args(jobs, max(0, slots - taken))
+            found = self._candidates(queue, room - taken, strict)
+            # Starting a job of a wide group admits the next, which may go before the rest.
+            wide = queue.has_grouped and self._tables.has_wide_groups(queue.name)
+            jobs = self._with_args(_first_round(found) if wide else found, max(0, slots - taken))
             if not jobs:
                 break
             request = self._request
@@ -94,14 +96,13 @@ class Claiming:
             self._tables.start([job.key for job in jobs], request.token, lease_until)
             self.claim.jobs += jobs
             taken += len(jobs)
-            if not queue.has_grouped:
-                break
-            self._grouped_first[queue.name] = jobs[-1].group is None
-            if not self._tables.has_wide_groups(queue.name):
+            if queue.has_grouped:
+                self._grouped_first[queue.name] = jobs[-1].group is None
+            if not wide:
                 break
             for job in jobs:
                 self._cascade.note_group(queue.name, job.group)
-            if not self._cascade.admit():
+            if not self._cascade.admit() and len(jobs) == len(found):
                 break
         return taken
 
@@ -125,6 +126,12 @@ class Claiming:
             for job in kept:
                 job.args = args[job.key]
         return jobs[:end]
+
+
+def _first_round(jobs: list[Claimed]) -> list[Claimed]:
+    """Up to the last of the most urgent grouped jobs."""
+    grouped = [(job.priority, index) for index, job in enumerate(jobs) if job.group is not None]
+    return jobs[: max(grouped)[1] + 1] if grouped else jobs
 
 
 def _by_turns(plain: list[Claimed], grouped: list[Claimed], grouped_first: bool) -> list[Claimed]:

@@ -224,7 +224,7 @@ class Tables(ABC):
 
     @abstractmethod
     def find(self, query: Query, below: int | None, limit: int) -> list[Row]:
-        """By falling seq."""
+        """By falling seq or, with `query.oldest_first`, by rising seq from above `below`."""
 
     @abstractmethod
     def ready_queues(self) -> list[str]: ...

@@ -1,0 +1,153 @@
+"""Which jobs a claim gets, and in what order."""
+
+from jobyard import Spec, pipeline
+from jobyard.model import outcomes
+from jobyard.model.failures import decode_errors
+from jobyard.model.records import ClaimRequest
+from jobyard.model.states import State
+from jobyard.model.times import SECOND
+from jobyard.stores.contract import LARGE_ARGS, LOOKAHEAD
+from tests.support.driver import HOUR, LEASE, MOMENT, race, specs
+from tests.support.waiting import wait_until
+
+
+def test_a_claim_describes_and_leases_its_jobs(yard):
+    (id,) = yard.add(Spec("a", {"n": 1}, queue="q", priority=3, timeout=9))
+    claim = yard.store.claim(ClaimRequest(["q"], "host-1:x:y", LEASE, 5))
+
+    (job,), record = claim.jobs, yard["a"]
+    assert (job.key, job.id, job.task, job.queue) == (record.key, id, "a", "q")
+    assert (job.args, job.options, job.priority) == ('{"n":1}', '{"timeout":9}', 3)
+    assert (job.attempts, job.group, job.notes, job.linked) == (0, None, None, 0)
+    assert job.token == "host-1:x:y"
+    assert (record.state, record.worker, record.attempts) == (State.RUNNING, "host-1", 0)
+    assert record.created_at <= record.started_at <= yard.store.now()
+    assert record.created_at <= claim.now <= yard.store.now()
+    assert (claim.retry_in, claim.sweep_in) == (None, None)
+    assert yard.claim(queues=["q"]) == []
+
+
+def test_members_and_jobs_with_follow_ups_are_linked(yard):
+    yard.add(pipeline(Spec("a")), Spec("b", on_failure=Spec("x")), Spec("c", label="l"))
+    assert [job.linked for job in yard.ask().jobs] == [1, 1, 0]
+
+
+def test_higher_priority_goes_first_and_then_the_oldest(yard):
+    priorities = {"a": 0, "b": -100, "c": 100, "d": 0, "e": 1, "f": 100, "g": -1}
+    yard.add(*(Spec(name, priority=priority) for name, priority in priorities.items()))
+    yard.add(Spec("h"))
+
+    assert yard.claim(3) == ["c", "f", "e"]
+    assert yard.claim() == ["a", "d", "h", "g", "b"]
+
+
+def test_queues_are_served_in_the_order_asked(yard):
+    yard.add(*specs("ab", queue="one"), *specs("cd", queue="two"), Spec("e", queue="other"))
+
+    assert yard.claim(3, ["empty", "two", "one"]) == ["c", "d", "a"]
+    assert yard.claim(3, ["two", "one"]) == ["b"]
+    assert yard.claim(0, ["other"]) == yard.claim(3, []) == []
+
+
+def test_a_paused_queue_takes_jobs_and_gives_none(yard):
+    yard.add(*specs("ab"))
+    assert yard.claim(1) == ["a"]
+    yard.store.configure_queue("default", paused=True)
+    yard.add(Spec("c", group="g"), Spec("d", queue="open"))
+
+    assert yard.claim(queues=["default", "open"]) == ["d"]
+    yard.complete("a")
+    yard.store.configure_queue("default", paused=False)
+    assert sorted(yard.claim()) == ["b", "c"]
+
+
+def test_an_expired_job_fails_instead_of_starting(yard):
+    yard.add(
+        Spec("ready", expires=MOMENT),
+        Spec("scheduled", expires=MOMENT, delay=HOUR),
+        Spec("grouped", expires=MOMENT, group="g"),
+        Spec("fresh", expires=HOUR),
+    )
+    wait_until(lambda: yard.store.now() > yard["grouped"].expires_at)
+
+    assert yard.claim(1) == ["fresh"]
+    assert yard.claim() == []
+    yard.sweep()
+    assert yard.counts() == {"failed": 3, "running": 1}
+    assert [error.type for error in decode_errors(yard["ready"].errors)] == ["Expired"]
+    assert yard["ready"].attempts == 0
+
+
+def test_a_job_that_started_in_time_does_not_expire(yard):
+    def started():
+        yard.add(Spec("a", expires=0.5))
+        return yard.claim()
+
+    wait_until(started)
+    yard.sweep_until(lambda: yard.store.now() > yard["a"].expires_at)
+    yard.sweep()
+    yard.complete("a")
+    assert yard.states("a") == "completed"
+
+
+def test_a_claim_holds_no_more_than_its_slots_and_what_it_asks_ahead(yard):
+    yard.add(*specs("abcdefgh"))
+    assert yard.claim(2, ahead=3) == list("abcde")
+    assert yard.claim(0, ahead=2) == ["f", "g"]
+
+
+def test_large_jobs_and_wide_groups_are_not_claimed_ahead(yard):
+    large = Spec("large", {"v": "x" * LARGE_ARGS})
+    yard.add(*specs("ab"), large, Spec("c"), Spec("wide", priority=-1, group="g", group_limit=2))
+
+    assert yard.claim(1, ahead=9) == ["a", "b"]
+    assert yard.claim(1, ahead=9) == ["large", "c"]
+    assert len(yard.held["large"].args) > LARGE_ARGS
+    assert yard.claim(0, ahead=9) == []
+    assert yard.claim(1) == ["wide"]
+
+
+def test_a_rescued_job_is_not_claimed_ahead(yard, prompt_rescues):
+    yard.add(*specs("abc"))
+    yard.claim(2)
+    yard.lose_worker_of("b")
+    yard.settle(outcomes.handed_back(yard.held["a"]))
+    yard.sweep_until(lambda: yard.states("b") == "ready")
+
+    assert yard.claim(1, ahead=9) == ["a"]
+    assert yard.claim(1, ahead=9) == ["b", "c"]
+
+
+def test_skipped_tasks_are_looked_past_and_keep_their_place(yard):
+    yard.add(*[Spec("slow")] * (LOOKAHEAD - 1), Spec("quick"), Spec("slow", group="g"))
+
+    assert yard.claim(5, skip=["slow"]) == ["quick"]
+    assert yard.counts() == {"ready": LOOKAHEAD, "running": 1}
+    assert yard.find()[-1].key in [job.key for job in yard.ask(2).jobs]
+
+
+def test_a_claim_says_when_the_sweep_is_needed(yard):
+    yard.add(Spec("later", queue="other", delay=HOUR))
+    assert HOUR * SECOND / 2 < yard.ask().sweep_in <= HOUR * SECOND
+    assert HOUR * SECOND / 2 < yard.store.sweep().sweep_in <= HOUR * SECOND
+
+    yard.add(Spec("soon", queue="other", delay=MOMENT))
+    wait_until(lambda: yard.ask().sweep_in == 0)
+    assert yard.store.sweep().sweep_in > HOUR * SECOND / 2
+    assert yard.states("soon", "later") == "ready scheduled"
+
+
+def test_concurrent_claimers_never_share_a_job(yard, connect):
+    ids = yard.add(*specs(map(str, range(100))), *(Spec("g", group=str(n)) for n in range(20)))
+    workers = [connect() for _ in range(4)]
+
+    def work(n):
+        taken = []
+        while jobs := workers[n].ask(4, ahead=3).jobs:
+            taken += jobs
+        return taken
+
+    claimed = [job for jobs in race(4, work) for job in jobs] + yard.ask(200).jobs
+    assert sorted(job.id for job in claimed) == sorted(ids)
+    yard.settle(*(outcomes.completed(job, "1") for job in claimed))
+    assert yard.counts() == {"completed": 120}

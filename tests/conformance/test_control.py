@@ -1,0 +1,154 @@
+"""Cancelling, retrying, removing, editing and pruning single jobs."""
+
+from jobyard import Spec
+from jobyard.model import outcomes
+from jobyard.model.failures import decode_errors
+from jobyard.model.records import Standing
+from jobyard.model.states import Verdict
+from jobyard.stores.contract import STEP
+from tests.support.driver import HOUR, LEASE, MOMENT, names, race, specs
+
+OK, NOT_FOUND, WRONG_STATE = Verdict.OK, Verdict.NOT_FOUND, Verdict.WRONG_STATE
+STATES = ("completed", "failed", "cancelled", "running", "ready", "blocked", "scheduled")
+
+
+def one_in_each_state(yard):
+    yard.add(*specs(STATES[:4]))
+    yard.claim()
+    yard.complete("completed")
+    yard.fail("failed")
+    yard.confirm_stopped("cancelled")
+    yard.add(*specs(["ready", "blocked"], group="g"), Spec("scheduled", delay=HOUR))
+    yard.ids["missing"] = "missing"
+    assert yard.states(*STATES) == " ".join(STATES)
+
+
+def test_cancel_ends_what_is_unfinished(yard):
+    one_in_each_state(yard)
+
+    assert yard.cancel("missing", *STATES) == [NOT_FOUND, *[WRONG_STATE] * 3, *[OK] * 4]
+    assert yard.states(*STATES) == "completed failed cancelled running" + " cancelled" * 3
+    assert yard.cancel("running") == [OK]
+    assert yard.claim() == []
+    assert yard.store.next_due(["default"]) is None
+    yard.check_stats()
+
+
+def test_retry_starts_what_failed_or_was_cancelled(yard):
+    one_in_each_state(yard)
+
+    assert yard.retry("missing", *STATES) == [NOT_FOUND, WRONG_STATE, OK, OK, *[WRONG_STATE] * 4]
+    assert sorted(yard.claim()) == ["cancelled", "failed", "ready"]
+    yard.check_stats()
+
+
+def test_remove_deletes_at_once_all_but_a_running_job(yard):
+    one_in_each_state(yard)
+
+    assert yard.remove("missing", *STATES) == [NOT_FOUND, *[OK] * 7]
+    yard.sweep()
+    assert names(yard.find()) == ["running"]
+    assert yard.store.heartbeat([yard.held["running"]], LEASE) == [Standing.CANCELLED]
+    yard.complete("running")
+    yard.sweep()
+    assert yard.find() == yard.store.stats() == []
+    assert yard.groups() == {}
+
+
+def test_a_retried_job_starts_afresh_but_keeps_its_errors(yard, prompt_rescues):
+    yard.add(Spec("a", expires=HOUR), Spec("b", delay=HOUR))
+    yard.add(Spec("c", delay=HOUR, expires=MOMENT))
+    yard.claim()
+    yard.lose_worker_of("a")
+    yard.claim_when_due()
+    yard.store.heartbeat([yard.held["a"]], LEASE, {yard.held["a"].key: "[1,2]"})
+    yard.cancel("a", "b")
+    yard.fail("a")
+    yard.sweep_until(lambda: yard.states("c") == "failed")
+
+    assert yard.retry(*"abc") == [OK] * 3
+    job = yard["a"]
+    assert (job.attempts, job.rescues, job.cancelling) == (0, 0, False)
+    assert {job.finished_at, job.expires_at, job.progress} == {None}
+    assert [error.type for error in decode_errors(job.errors)] == ["Boom"]
+    yard.sweep()
+    assert yard.claim() == ["a", "b", "c"]
+    assert yard.store.heartbeat([yard.held["a"]], LEASE) == [Standing.HELD]
+
+
+def test_the_id_of_a_removed_job_can_be_used_again(yard):
+    yard.add(Spec("old", id="x"))
+    yard.claim()
+    yard.fail("old")
+    yard.remove("old")
+    yard.add(Spec("new", id="x"))
+
+    assert yard.claim() == ["new"]
+    late = outcomes.completed(yard.held["old"], "1")
+    assert yard.store.settle([late]) == [late]
+    assert (yard["new"].state, yard["new"].errors) == ("running", None)
+
+
+def test_edit_replaces_only_what_it_names(yard):
+    (id,) = yard.add(Spec("a", label="old", description="kept"))
+
+    assert yard.store.edit(id, {"label": "new", "result": "[1]"})
+    (job,) = yard.find(label="new")
+    assert (job.description, job.result, job.state) == ("kept", "[1]", "ready")
+    assert yard.store.edit(id, {"label": None, "description": None})
+    assert yard.store.edit(id, {})
+    assert yard.find(label="old") == yard.find(label="new") == []
+    assert yard.find()[0].description is None
+    assert not yard.store.edit("missing", {"label": "l"})
+
+
+def test_cancelling_races_cleanly_with_working(yard, connect):
+    ids = yard.add(*specs(map(str, range(40))))
+    worker = connect()
+
+    def cancel():
+        return [yard.store.cancel(ids[start : start + 4]) for start in range(36, -1, -4)]
+
+    claims, verdicts = race(2, lambda n: cancel() if n else worker.drain(4))
+    ran = {name for claim in claims for name in claim}
+    assert {job.task: job.state for job in yard.find()} == {
+        str(n): "completed" if str(n) in ran else "cancelled" for n in range(40)
+    }
+    assert {verdict for some in verdicts for verdict in some} <= {OK, WRONG_STATE}
+    yard.check_stats()
+
+
+def test_a_job_is_pruned_by_the_retention_in_force_when_it_ended(yard, connect):
+    hasty, forgiving = connect(completed=0), connect(failed=0)
+    for driver, jobs in ((yard, "abc"), (hasty, "def"), (forgiving, "ghi")):
+        driver.add(*specs(jobs))
+        driver.claim()
+        driver.complete(jobs[0])
+        driver.fail(jobs[1])
+        driver.confirm_stopped(jobs[2])
+
+    hasty.sweep_until(lambda: len(yard.find()) <= 6)
+    assert names(yard.find()) == list("gfecba")
+    yard.check_stats()
+
+
+def test_a_retried_job_is_not_pruned(connect):
+    yard = connect(completed=0, failed=0)
+    yard.add(*specs("ab"))
+    yard.cancel("a", "b")
+    yard.retry("a")
+
+    yard.sweep_until(lambda: yard.states("b") == "gone")
+    assert yard.claim() == ["a"]
+
+
+def test_sweeps_get_through_more_than_one_step_of_work(connect):
+    yard, count = connect(failed=0), STEP + 50
+    ids = yard.add(*[Spec("t", delay=MOMENT)] * count)
+    yard.sweep_until(lambda: "ready" in yard.counts())
+    yard.sweep()
+    assert yard.counts() == {"ready": count}
+
+    assert yard.store.cancel(ids) == [OK] * count
+    yard.sweep()
+    assert yard.find() == yard.store.stats() == []

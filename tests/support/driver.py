@@ -1,0 +1,191 @@
+"""Drives a store by hand, as producers and workers would, through the contract alone.
+
+Tests give each job a task name of its own, and then speak of it by that name.
+"""
+
+import itertools
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from jobyard import Spec
+from jobyard.model import outcomes
+from jobyard.model.failures import failure
+from jobyard.model.planning import plan, plan_returned
+from jobyard.model.records import ClaimRequest, Outcome, Query, Standing
+from jobyard.model.states import State
+from jobyard.model.times import MINUTE
+from tests.support.waiting import wait_until
+
+HOUR = 3600
+"""A delay that no test waits out."""
+MOMENT = 0.02
+"""A delay that tests do wait out."""
+LEASE = 60 * MINUTE
+BOOM = failure("Boom", "it broke")
+
+AWKWARD_KEYS = [
+    *("a", "A", "a ", " a", "á", "a\u0301", "ss", "ß", "1", "01", "1.0", "null", "a\tb\nc"),
+    *("{a}", "a:b", "a,b", "a.b", "$a", "%s", "a%", "a_", "?", "*", "'\"`", "\\", "[1]"),
+    *("😀", "😁", "x" * 255, "x" * 254 + "y", "😀" * 255, "😀" * 254 + "😁"),
+]
+"""All different, though some collation, parser or index would confuse or choke on them."""
+
+_claims = itertools.count()
+
+
+def new_token():
+    return f"worker:{next(_claims)}"
+
+
+def specs(names, **options):
+    return [Spec(name, **options) for name in names]
+
+
+def names(jobs):
+    return [job.task for job in jobs]
+
+
+def backing_off(job, delay=0):
+    return Outcome(job, State.SCHEDULED, error=BOOM.encode(), spent=True, delay=delay)
+
+
+def race(count, work):
+    """Call `work(n)` on this many threads at once, and return the answers."""
+    barrier = threading.Barrier(count)
+
+    def run(n):
+        barrier.wait()
+        return work(n)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
+
+
+class Driver:
+    def __init__(self, store):
+        self.store = store
+        self.ids = {}
+        self.held = {}
+
+    # Producing
+
+    def add(self, *given, **options):
+        """Add the specs in one call. Returns their ids."""
+        jobs = [job for spec in given for job in plan(spec, {})]
+        self._remember(jobs)
+        return self.store.add(jobs, **options)
+
+    def _remember(self, jobs):
+        self.ids |= {job.profile.label or job.profile.task: job.id for job in jobs}
+
+    def limit(self, queue="default", **values):
+        self.store.configure_queue(queue, overrides=values)
+
+    # Working
+
+    def ask(self, slots=100, queues=("default",), lease=LEASE, **more):
+        claim = self.store.claim(ClaimRequest(list(queues), new_token(), lease, slots, **more))
+        self.held |= {job.task: job for job in claim.jobs}
+        return claim
+
+    def claim(self, *args, **kwargs):
+        """The names of the jobs that one claim gets."""
+        return names(self.ask(*args, **kwargs).jobs)
+
+    def claim_when_due(self, *args, **kwargs):
+        def attempt():
+            self.store.sweep()
+            return self.claim(*args, **kwargs)
+
+        return wait_until(attempt, "a job to fall due")
+
+    def settle(self, *given):
+        assert self.store.settle(given) == []
+
+    def complete(self, *tasks):
+        self.settle(*(outcomes.completed(self.held[task], "null") for task in tasks))
+
+    def fail(self, *tasks):
+        self.settle(*(outcomes.failed(self.held[task], BOOM) for task in tasks))
+
+    def confirm_stopped(self, *tasks):
+        self.settle(*(outcomes.cancelled(self.held[task]) for task in tasks))
+
+    def delegate(self, task, spec):
+        job = self.held[task]
+        children = plan_returned(spec, {}, job.id)
+        self._remember(children)
+        self.settle(outcomes.delegated(job, children))
+
+    def drain(self, slots=100, **more):
+        """Complete jobs until none is ready. Returns the names, claim by claim."""
+        claims = []
+        while jobs := self.ask(slots, **more).jobs:
+            self.settle(*(outcomes.completed(job, "null") for job in jobs))
+            claims.append(names(jobs))
+        return claims
+
+    def let_lapse(self, *tasks):
+        standings = self.store.heartbeat([self.held[task] for task in tasks], 1)
+        assert Standing.LOST not in standings
+        renewed = self.store.now()
+        wait_until(lambda: self.store.now() > renewed + 1, "the lease to end")
+
+    def lose_worker_of(self, *tasks):
+        self.let_lapse(*tasks)
+        rescued = self.store.sweep(self.store.now()).rescued
+        assert sorted(rescued) == sorted(self.held[task].id for task in tasks)
+
+    def sweep(self):
+        while self.store.sweep().more:
+            pass
+
+    def sweep_until(self, condition):
+        return wait_until(lambda: self.store.sweep() and condition(), "the sweep")
+
+    # Steering and looking
+
+    def cancel(self, *jobs):
+        return self.store.cancel([self.ids[name] for name in jobs])
+
+    def retry(self, *jobs):
+        return self.store.retry([self.ids[name] for name in jobs])
+
+    def remove(self, *jobs):
+        return self.store.remove([self.ids[name] for name in jobs])
+
+    def __getitem__(self, name):
+        """A job's record, by its label or else its task."""
+        (record,) = self.store.get([self.ids[name]])
+        return record
+
+    def states(self, *jobs):
+        """As one string, such as "ready blocked gone"."""
+        records = self.store.get([self.ids[name] for name in jobs])
+        found = {record.id: record.state for record in records}
+        return " ".join(found.get(self.ids[name], "gone") for name in jobs)
+
+    def find(self, page_size=1000, **filters):
+        page = self.store.find(Query(**filters), None, page_size)
+        records = list(page.records)
+        while page.cursor is not None:
+            page = self.store.find(Query(**filters), page.cursor, page_size)
+            assert len(page.records) <= page_size
+            records += page.records
+        return records
+
+    def counts(self, queue="default"):
+        (stats,) = self.store.stats(queue)
+        return {state.value: n for state in State if (n := getattr(stats, state))}
+
+    def groups(self, queue="default"):
+        """(in flight, limit, waiting) by name."""
+        groups = self.store.groups(queue, None, 1000)
+        return {group.name: (group.in_flight, group.limit, group.waiting) for group in groups}
+
+    def check_stats(self, records=None):
+        records = self.find() if records is None else records
+        counted = Counter((record.queue, record.state) for record in records)
+        stats = {(s.name, state): getattr(s, state) for s in self.store.stats() for state in State}
+        assert {key: count for key, count in stats.items() if count} == counted
