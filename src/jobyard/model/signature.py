@@ -97,7 +97,9 @@ class Signature:
                 extras: dict[str, Any] = _decode_fields(payload)
                 names = (extras.keys() & self.parameter_types.keys()) - {self._double_star}
                 named = {name: extras.pop(name) for name in names}
-                return self._decode(json.encode(named | {self._double_star: extras}))
+                if extras:
+                    named[self._double_star] = extras
+                return self._decode(json.encode(named))
             return self._decode(payload)
         except codec.CODEC_ERRORS as error:
             raise InvalidJob(f"{self._arguments_of}: {error}") from None

@@ -45,7 +45,7 @@ class Link:
         self.send(wire.Batch(serials.start, jobs))
         return serials
 
-    def send(self, order: wire.Batch | wire.Stop | wire.Capacity) -> None:
+    def send(self, order: wire.Order) -> None:
         self._unsent_orders += wire.frame(order)
         self.flush()
 
@@ -96,7 +96,6 @@ class Link:
         return wire.decode_reports(lines)
 
     def close(self) -> None:
-        """A runner that is still alive takes this as its dismissal."""
         self._selector.unregister(self._reports)
         if self._waiting_to_write:
             self._selector.unregister(self._orders)

@@ -205,4 +205,5 @@ class Runner:
 
     def dismiss(self) -> None:
         """Let it close its resources and leave."""
+        self._link.send(wire.Leave())
         self._link.close()

@@ -1,6 +1,6 @@
 """The three pipes between a supervisor and one runner.
 
-orders    to the runner: length-prefixed frames holding jobs, a stop, or a capacity.
+orders    to the runner: length-prefixed frames holding jobs, a stop, a capacity or a dismissal.
 tickets   to the runner: one serial number a job. A runner starts a job only after reading its
           ticket, and the supervisor takes jobs back by reading their tickets itself. The kernel
           gives each ticket to one of them, so the supervisor knows exactly which jobs have
@@ -57,6 +57,13 @@ class Capacity(Struct, tag=True, array_like=True):
     slots: int
 
 
+class Leave(Struct, tag=True, array_like=True):
+    """Closing the pipe would not do: a forked child may hold it open."""
+
+
+Order = Batch | Stop | Capacity | Leave
+
+
 class Report(Struct, array_like=True, gc=False):
     serial: int
     kind: int
@@ -66,10 +73,10 @@ class Report(Struct, array_like=True, gc=False):
 
 
 decode_reports = json.Decoder(Report).decode_lines
-_decode_order = msgpack.Decoder(Batch | Stop | Capacity).decode
+_decode_order = msgpack.Decoder(Order).decode
 
 
-def frame(order: Batch | Stop | Capacity) -> bytes:
+def frame(order: Order) -> bytes:
     body = msgpack.encode(order)
     return len(body).to_bytes(_HEADER) + body
 
@@ -97,7 +104,7 @@ class Inbox:
             data = os.read(self._fd, _READ_SIZE)
         except BlockingIOError:
             return
-        self.closed = not data
+        self.closed |= not data
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _HEADER:
@@ -108,6 +115,8 @@ class Inbox:
             del buffer[:end]
             if isinstance(order, Batch):
                 self._jobs.extend(enumerate(order.jobs, order.first_serial))
+            elif isinstance(order, Leave):
+                self.closed = True
             else:
                 self.commands.append(order)
 
