@@ -1,7 +1,7 @@
 """A job as JSON, which the service and the broker both take, and how it becomes a spec.
 
-Unknown fields are ignored, and null or an empty string is the same as leaving a field out:
-that is what valet's clients expect.
+Unknown fields are ignored, and null or an empty string is the same as leaving a field out, as
+valet's clients expect. Only a null `timeout` says something: no limit.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct, json
+from msgspec import UNSET, Meta, Struct, UnsetType, json
 
 from jobyard.model import codec, names
 from jobyard.model.errors import InvalidJob
@@ -30,6 +30,10 @@ RUN_AT = "run_at"
 Key = Annotated[str, Meta(max_length=names.MAX_KEY_LENGTH)]
 Seconds = Annotated[float, Meta(ge=0, description="Seconds.")]
 Time = Annotated[str, Meta(description="RFC 3339. A time with no zone is UTC.")]
+_Timeout = Annotated[float, Meta(description="0 or less is the task's own, and null is no limit.")]
+_Delays = Annotated[
+    list[Seconds], Meta(min_length=1, max_length=20, description="The last delay repeats.")
+]
 
 _AS_GIVEN = (
     *("description", "queue", "priority", "max_attempts", "backoff"),
@@ -48,13 +52,13 @@ class JobRequest(Struct, kw_only=True, omit_defaults=True):
     description: str | None = None
     task_name: Key | None = None
     task_params: dict[str, Any] | None = None
-    timeout: Annotated[float, Meta(description="0 or less means the task's own.")] | None = None
+    timeout: _Timeout | UnsetType | None = UNSET
     run_at: Time | None = None
     use_previous_results: bool | None = None
     queue: str | None = None
     priority: Annotated[int, Meta(ge=-100, le=100)] | None = None
     max_attempts: Annotated[int, Meta(ge=1)] | None = None
-    backoff: Seconds | None = None
+    backoff: Seconds | _Delays | None = None
     id: Key | None = None
     delay: Seconds | None = None
     expires: Seconds | Time | None = None
@@ -148,7 +152,11 @@ class _Reader:
             meta[RUN_AT] = options["run_at"].isoformat()
         if request.name:
             options["label"] = names.key("name", request.name)
-        if request.timeout and request.timeout > 0:
+        if isinstance(delays := request.backoff, list):
+            options["backoff"] = lambda attempt: delays[min(attempt, len(delays)) - 1]
+        if request.timeout is None:
+            options["timeout"] = None
+        elif request.timeout is not UNSET and request.timeout > 0:
             options["timeout"] = request.timeout * self._timeout_unit
         if (expires := request.expires) not in (None, ""):
             options["expires"] = parse_time("expires", expires) if type(expires) is str else expires
