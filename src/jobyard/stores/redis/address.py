@@ -1,0 +1,92 @@
+"""What a Redis URL says."""
+
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from jobyard.model.errors import ConfigurationError
+from jobyard.model.names import suggestion
+
+Node = tuple[str, int]
+
+_PORT, _SENTINEL_PORT = 6379, 26379
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TLS_FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+_TLS = (*_TLS_FILES, "ssl_password", "ssl_cert_reqs", "ssl_check_hostname")
+_SENTINEL = ("sentinel_username", "sentinel_password")
+_PARAMETERS = ("volatile", "db", "username", "password", "client_name", *_SENTINEL, *_TLS)
+_FORMS = (
+    "a Redis URL is redis://[USER:PASSWORD@]HOST[:PORT][/DB] or "
+    "redis+sentinel://[USER:PASSWORD@]HOST[:PORT],HOST[:PORT]/SERVICE[/DB]; "
+    "write @ / ? # in a password as %40 %2F %3F %23"
+)
+
+
+class Address(NamedTuple):
+    nodes: list[Node]
+    """The server, some nodes of a cluster, or the sentinels."""
+    service: str | None
+    """The name under which the sentinels know the primary."""
+    tls: bool
+    volatile: bool
+    options: dict[str, Any]
+    """For redis-py's connections."""
+    sentinel_options: dict[str, Any]
+
+
+def parse_address(url: str) -> Address:
+    """No error repeats a part of the URL, which a mistyped password may have run into."""
+    scheme, _, rest = url.strip().partition("://")
+    base, _, driver = scheme.lower().partition("+")
+    rest, _, query = rest.partition("?")
+    authority, _, path = rest.partition("/")
+    credentials, _, hosts = authority.rpartition("@")
+    segments = [unquote(segment) for segment in path.split("/") if segment]
+    by_sentinel, tls = driver == "sentinel", base == "rediss"
+    try:
+        port = _SENTINEL_PORT if by_sentinel else _PORT
+        nodes = [_node(host, port) for host in hosts.split(",")]
+        service = segments.pop(0) if by_sentinel else None
+        parameters = dict(parse_qsl(query))
+        (db,) = map(int, segments or [parameters.get("db", "0")])
+    except (ValueError, IndexError):
+        raise ConfigurationError(_FORMS) from None
+    _check_names(parameters, tls)
+
+    shared: dict[str, Any] = {name: parameters[name] for name in _TLS if name in parameters}
+    if tls:
+        checks = shared.setdefault("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+        if checks not in ("required", "optional", "none"):
+            raise ConfigurationError("ssl_cert_reqs in a Redis URL is required, optional or none")
+        shared["ssl_cert_reqs"] = checks
+        shared["ssl_check_hostname"] = _boolean(parameters, "ssl_check_hostname", checks != "none")
+    username, _, password = map(unquote, credentials.partition(":"))
+    options = {
+        "db": db,
+        "username": username or parameters.get("username"),
+        "password": password or parameters.get("password"),
+        "client_name": parameters.get("client_name"),
+    }
+    sentinel = {name.removeprefix("sentinel_"): parameters.get(name) for name in _SENTINEL}
+    volatile = _boolean(parameters, "volatile", False)
+    return Address(nodes, service, tls, volatile, shared | options, shared | sentinel)
+
+
+def _node(text: str, default_port: int) -> Node:
+    parts = urlsplit(f"//{text}", allow_fragments=False)
+    return parts.hostname or "localhost", parts.port or default_port
+
+
+def _check_names(parameters: dict[str, str], tls: bool) -> None:
+    for name in parameters:
+        if name not in _PARAMETERS:
+            hint = suggestion(name, _PARAMETERS) or f"; it takes {', '.join(_PARAMETERS)}"
+            raise ConfigurationError(f"the Redis URL has a parameter that is not known{hint}")
+        if name in _TLS and not tls:
+            raise ConfigurationError(f"{name} needs a URL that starts with rediss://")
+
+
+def _boolean(parameters: dict[str, str], name: str, default: bool) -> bool:
+    value = _BOOLEANS.get(parameters.get(name, str(default)).lower())
+    if value is None:
+        raise ConfigurationError(f"{name} in a Redis URL is true or false")
+    return value

@@ -1,0 +1,153 @@
+-- needs: groups rates
+-- Lease ready jobs, as in transactional/claiming.py. They go back as columns, with one entry in
+-- `shapes` for all that share a row.
+
+local queues, token, lease, all_slots, ahead, skip, plain_first = arguments()
+
+local skipped = {}
+for _, task in ipairs(skip) do skipped[task] = true end
+
+local claimed, shape_numbers, shapes, turns = {}, {}, {}, {}
+local retry_in, behind_expired
+
+local function priorities_in(directory)
+  local priorities = {}
+  for _, name in ipairs(members_of(directory)) do append(priorities, tonumber(name)) end
+  table.sort(priorities, function(a, b) return a > b end)
+  return priorities
+end
+
+-- The first ready jobs of one side of a queue, as keys and their rows. Like jobs share a row.
+local function first_ready(queue, grouped, limit, passed_tasks)
+  local keys, rows, count, by_packed = {}, {}, 0, {}
+  local horizon, met_expired = limit + LOOKAHEAD, false
+  for _, priority in ipairs(priorities_in((grouped and 'turns:' or 'lanes:') .. queue)) do
+    local index, rank = (grouped and 'turn:' or 'ready:') .. queue .. ':' .. priority, 0
+    while count < limit and horizon > 0 do
+      -- Pages double while jobs are being passed over.
+      local size = math.min(horizon, math.max(limit - count, rank))
+      local page = call('ZRANGE', index, rank, rank + size - 1)
+      if grouped then
+        for i = 1, #page do page[i] = key_of_member(page[i]) end
+      end
+      local packed = fetch('rows', page)
+      for i = 1, #page do
+        local row = by_packed[packed[i]]
+        if row == nil then
+          row = unpack_row(packed[i])
+          local expired = row.expires_at and row.expires_at <= now
+          met_expired = met_expired or expired
+          row = not expired and not passed_tasks[row.task] and row
+          by_packed[packed[i]] = row
+        end
+        if row and count < limit then
+          count = count + 1
+          keys[count], rows[count] = page[i], row
+        end
+      end
+      rank, horizon = rank + #page, horizon - #page
+      if #page < size then break end
+    end
+  end
+  behind_expired = behind_expired or (met_expired and count < limit and horizon == 0)
+  return { keys = keys, rows = rows }
+end
+
+-- Higher priority first, and within one priority the two sides by turns.
+local function by_turns(first, second, limit)
+  if #second.keys == 0 then return first end
+  if #first.keys == 0 then return second end
+  local merged, side, priority = { keys = {}, rows = {} }, nil, nil
+  first.at, second.at = 1, 1
+  for i = 1, math.min(limit, #first.keys + #second.keys) do
+    local one, other = first.rows[first.at], second.rows[second.at]
+    if not one or not other then
+      side = one and first or second
+    elseif one.priority ~= other.priority then
+      side = one.priority > other.priority and first or second
+    else
+      side = one.priority == priority and side == first and second or first
+    end
+    merged.keys[i], merged.rows[i] = side.keys[side.at], side.rows[side.at]
+    side.at, priority = side.at + 1, merged.rows[i].priority
+  end
+  return merged
+end
+
+local function candidates(queue, limit, strict)
+  local passed_tasks = strict and {} or skipped
+  local plain = first_ready(queue, false, limit, passed_tasks)
+  local grouped = first_ready(queue, true, limit, passed_tasks)
+  local has_grouped = #grouped.keys > 0
+  if plain_first[queue] then return by_turns(plain, grouped, limit), has_grouped end
+  return by_turns(grouped, plain, limit), has_grouped
+end
+
+local function start_bunch(row)
+  append(shapes, {
+    task = row.task, options = row.options, attempts = row.attempts, priority = row.priority,
+    group = row.group, notes = row.notes, queue = row.queue,
+    linked = (row.parent or row.has_follow_ups) and 1 or 0,
+  })
+  row.state, row.token, row.started_at, row.lease_until = RUNNING, token, now, now + lease
+  row.keys, row.shape = {}, #shapes - 1
+  ledger.touch(row)
+end
+
+-- Stops at a skipped task, or a careful job that would have to wait. Returns how many started.
+local function start_jobs(jobs, slots)
+  local before, rows = #claimed, jobs.rows
+  for i, key in ipairs(jobs.keys) do
+    local row = rows[i]
+    if skipped[row.task] or (i > slots and row.careful) then break end
+    if not row.keys then start_bunch(row) end
+    row.keys[#row.keys + 1] = key
+    claimed[before + i], shape_numbers[before + i] = key, row.shape
+  end
+  ledger.forget()
+  return #claimed - before
+end
+
+local function take(queue, slots, room, strict)
+  local taken = 0
+  while taken < room do
+    local jobs, has_grouped = candidates(queue, room - taken, strict)
+    local started = start_jobs(jobs, slots - taken)
+    taken = taken + started
+    if started == 0 or not has_grouped then break end
+    plain_first[queue] = jobs.rows[started].group ~= nil
+    append(turns, { queue, plain_first[queue] })
+    if call('EXISTS', 'wide:' .. queue) == 0 then break end
+    for i = 1, started do note_group(jobs.rows[i]) end
+    if admit() == 0 then break end
+    ledger.flush()
+  end
+  return taken
+end
+
+local function serve(queue)
+  local slots = math.max(0, all_slots - #claimed)
+  local concurrency, rate = limit_of(queue, 'concurrency'), limit_of(queue, 'rate')
+  if not concurrency and not rate then
+    return take(queue, slots, all_slots + ahead - #claimed, false)
+  end
+  local window = rate and load_window(queue, rate)
+  if concurrency then slots = math.min(slots, concurrency - count_of(queue, RUNNING)) end
+  if window then slots = math.min(slots, window.allowance) end
+  local taken = take(queue, slots, slots, true)
+  if not window then return end
+  if taken > 0 then spend(window, taken) end
+  if window.allowance <= 0 then retry_in = math.min(opens_in(window), retry_in or math.huge) end
+end
+
+for _, queue in ipairs(queues) do
+  if call('EXISTS', 'lanes:' .. queue) == 1 and call('HGET', 'settings:' .. queue, 'paused') ~= 'true'
+  then
+    serve(queue)
+  end
+end
+ledger.close()
+
+local sweep_in = behind_expired and 0 or time_until_first('wake')
+local heads, args = fetch('heads', claimed), fetch('args', claimed)
+return reply(claimed, heads, args, shape_numbers, shapes, turns, now, retry_in, sweep_in)

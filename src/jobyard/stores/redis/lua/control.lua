@@ -1,0 +1,53 @@
+-- needs: flows
+-- Cancel, retry or remove jobs. A removed job is only marked: purge.lua deletes it.
+
+local action, ids = arguments()
+
+local actions, removed = {}, {}
+
+function actions.cancel(row)
+  if FINAL[row.state] then return VERDICT_WRONG_STATE end
+  cancel(row, CANCEL)
+  return VERDICT_OK
+end
+
+-- Revive a job, and each flow above it that ended.
+function actions.retry(row)
+  if not is_retryable(row) then return VERDICT_WRONG_STATE end
+  local ended, above = { row }, ledger.parent_of(row)
+  while above and is_retryable(above) do
+    append(ended, above)
+    above = ledger.parent_of(above)
+  end
+  local top = ended[#ended]
+  if top.stop == REMOVE then return VERDICT_NOT_FOUND end
+  if above and (above.state == COMPLETED or above.phase == CANCELLING) then
+    return VERDICT_CONFLICT
+  end
+  if top.unique and call('HEXISTS', 'unique', top.unique) == 1 then return VERDICT_CONFLICT end
+  -- From the top, so that each job finds its parent already open. The other failures of a
+  -- parallel are left for their own retries.
+  for i = #ended, 1, -1 do revive(ended[i], i == 1 or ended[i].kind ~= PARALLEL) end
+  return VERDICT_OK
+end
+
+function actions.remove(row)
+  if row.parent then return VERDICT_CONFLICT end
+  if FINAL[row.state] then
+    row.stop, row.prune_at = REMOVE, now
+    ledger.touch(row)
+  else
+    cancel(row, REMOVE)
+  end
+  if not row.is_listed then append(removed, row.key) end
+  row.is_listed = true
+  return VERDICT_OK
+end
+
+local verdicts = {}
+for i, row in ipairs(ledger.load(fetch('ids', ids))) do
+  verdicts[i] = row and actions[action](row) or VERDICT_NOT_FOUND
+  propagate()
+end
+conclude()
+return reply(verdicts, cut_short, removed)

@@ -1,0 +1,81 @@
+-- needs: records queues
+-- A page of jobs. The narrowest indexes give the candidates, and at most `reach` of
+-- those are held against the rest of the query.
+
+local query, states, cursor, limit = arguments()
+
+local reach = limit + 1
+if query.task or query.group or query.since or query['until'] or query.label or query.parent then
+  reach = math.max(reach, STEP / 2)
+end
+
+-- Keys are negated to list the newest first, so that the candidates always rise.
+local sign = query.oldest_first and 1 or -1
+local candidates, after, before = {}, cursor and sign * cursor or -math.huge, math.huge
+
+local function consider(keys)
+  for _, key in ipairs(keys) do
+    local number = sign * key
+    if number > after and number < before then append(candidates, number) end
+  end
+  if #candidates >= reach then
+    table.sort(candidates)
+    for i = #candidates, reach + 1, -1 do candidates[i] = nil end
+    before = candidates[reach]
+  end
+end
+
+local function bound(number)
+  if math.abs(number) == math.huge then return sign * number > 0 and '+inf' or '-inf' end
+  return '(' .. digits(sign * number)
+end
+
+local function consider_index(index)
+  local command = query.oldest_first and 'ZRANGEBYSCORE' or 'ZREVRANGEBYSCORE'
+  consider(call(command, index, bound(after), bound(before), 'LIMIT', 0, reach))
+end
+
+local function consider_state(state, queue)
+  if state == READY then
+    for _, index in ipairs(ready_indexes(queue)) do consider_index(index) end
+  elseif state == RUNNING then -- Sorted by lease, but no larger than what workers hold.
+    consider(members_of(RUNNING .. ':' .. queue))
+  else
+    consider_index(state .. ':' .. queue)
+  end
+end
+
+local wanted_states = {}
+for _, state in ipairs(states) do wanted_states[state] = true end
+
+local function matches(row, created_at)
+  for _, name in ipairs({ 'queue', 'task', 'group', 'label', 'parent' }) do
+    if query[name] and query[name] ~= row[name] then return false end
+  end
+  return wanted_states[row.state]
+    and created_at >= (query.since or 0) and created_at < (query['until'] or math.huge)
+end
+
+if query.parent then
+  consider_index('members:' .. query.parent)
+elseif query.label then
+  consider_index('label:' .. query.label)
+else
+  for state in pairs(wanted_states) do
+    for _, queue in ipairs(query.queue and { query.queue } or members_of('queues:' .. state)) do
+      consider_state(state, queue)
+    end
+  end
+end
+table.sort(candidates)
+
+local keys, page = {}, {}
+for i, number in ipairs(candidates) do keys[i] = digits(sign * number) end
+local packed, heads = fetch('rows', keys), fetch('heads', keys)
+for i, key in ipairs(keys) do
+  if matches(unpack_row(packed[i]), created_at_in(heads[i])) then
+    if #page == limit then return reply(records_of(page), tonumber(page[limit])) end
+    append(page, key)
+  end
+end
+return reply(records_of(page), candidates[reach] and sign * candidates[reach])

@@ -1,0 +1,79 @@
+-- What every script starts with. Names in capitals that no file defines come from scripts.py.
+--
+-- Lua 5.1 prints numbers with 14 digits, so a number becomes text only through `digits`.
+
+local PREFIX = KEYS[1]
+local CHUNK = 4000 -- Even, to keep pairs whole, and within what `unpack` can return.
+
+local function digits(number)
+  return string.format('%d', number)
+end
+
+local clock = redis.call('TIME')
+local now = clock[1] * SECOND + clock[2]
+
+local function arguments()
+  return unpack(cmsgpack.unpack(ARGV[1]), 1, 10)
+end
+
+-- A MessagePack array which, unlike a table, may hold nil.
+local function reply(...)
+  return string.char(0x90 + select('#', ...)) .. cmsgpack.pack(...)
+end
+
+local function call(command, name, ...)
+  return redis.call(command, PREFIX .. name, ...)
+end
+
+local function call_with_all(command, name, values)
+  for first = 1, #values, CHUNK do
+    redis.call(command, PREFIX .. name, unpack(values, first, math.min(#values, first + CHUNK - 1)))
+  end
+end
+
+-- The values of a hash's fields, with false for each that is missing.
+local function fetch(name, fields)
+  local values = {}
+  for first = 1, #fields, CHUNK do
+    local last = math.min(#fields, first + CHUNK - 1)
+    local part = redis.call('HMGET', PREFIX .. name, unpack(fields, first, last))
+    if first == 1 then
+      values = part
+    else
+      for i = 1, #part do values[first + i - 1] = part[i] end
+    end
+  end
+  return values
+end
+
+local function append(list, value)
+  list[#list + 1] = value
+end
+
+-- The table under this name, made if there is none yet.
+local function table_at(tables, name)
+  tables[name] = tables[name] or {}
+  return tables[name]
+end
+
+local function members_of(name)
+  return call('ZRANGE', name, 0, -1)
+end
+
+-- The first members of an index of instants whose time has come.
+local function due_in(name, limit)
+  return call('ZRANGEBYSCORE', name, '-inf', digits(now), 'LIMIT', 0, limit)
+end
+
+local function time_until_first(name)
+  local instant = call('ZRANGE', name, 0, 0, 'WITHSCORES')[2]
+  return instant and math.max(0, instant - now)
+end
+
+local function keep_completed() return tonumber(ARGV[2]) end
+local function keep_failed() return tonumber(ARGV[3]) end
+
+-- Only a hint, so a user who may not publish still gets the work done.
+local function wake_workers()
+  redis.pcall('SPUBLISH', PREFIX .. WAKE_CHANNEL, '')
+end

@@ -1,0 +1,141 @@
+-- needs: arrivals
+-- How jobs leave a worker, end and are revived, as in transactional/lifecycle.py. Moves only note
+-- their consequences, which `conclude` in flows.lua works through.
+
+local ended_members, follow_ups, endings = {}, {}, {}
+local noises = 0
+
+-- Hex digits that differ at each call. Some servers give every script the same `math.random`.
+local function noise(row)
+  noises = noises + 1
+  return redis.sha1hex(PREFIX .. digits(now) .. row.id .. noises)
+end
+
+-- A UUIDv7.
+local function new_id(cause)
+  local time, random = string.format('%012x', math.floor(now / 1000)), noise(cause)
+  return string.format('%s-%s-7%s-8%s-%s', string.sub(time, 1, 8), string.sub(time, 9),
+    string.sub(random, 1, 3), string.sub(random, 4, 6), string.sub(random, 7, 18))
+end
+
+-- Under fresh ids, since a job that is retried by hand ends more than once.
+local function follow_up(cause, jobs)
+  local renamed = {}
+  for _, job in ipairs(jobs or {}) do
+    renamed[job.id] = new_id(cause)
+    job.id, job.parent, job.cause = renamed[job.id], renamed[job.parent], cause.id
+    append(follow_ups, job)
+  end
+end
+
+local function retention_of(row)
+  if row.stop == REMOVE then return 0 end
+  if row.has_follow_ups then return math.max(keep_completed(), keep_failed()) end
+  return row.state == COMPLETED and keep_completed() or keep_failed()
+end
+
+-- Every ending comes through here. It takes a bunch if that has no parent and no follow-ups.
+local function finish(row, state)
+  if row.gate == HOLDING or row.gate == WAITING then
+    note_group(row)
+    row.gate = nil
+  end
+  row.state, row.finished_at, row.wake_at, row.lease_until = state, now, nil, nil
+  if row.parent then
+    append(ended_members, row)
+  else
+    row.prune_at = now + retention_of(row)
+  end
+  ledger.touch(row)
+  local tally = row.queue .. ' ' .. state
+  endings[tally] = (endings[tally] or 0) + (row.keys and #row.keys or 1)
+  if row.unique then call('HDEL', 'unique', row.unique) end
+  if row.has_follow_ups then
+    local planned = cjson.decode(call('HGET', 'follow_ups', row.key))
+    if state == FAILED then follow_up(row, planned.on_failure) end
+    follow_up(row, planned.on_finish)
+  end
+end
+
+local function write_history()
+  if not next(endings) then return end
+  local minute = now - math.fmod(now, MINUTE)
+  local name = 'history:' .. digits(minute)
+  for tally, count in pairs(endings) do call('HINCRBY', name, tally, count) end
+  call('ZADD', 'stale', digits(minute + HISTORY), name)
+end
+
+local function append_error(row, text)
+  local lines = {}
+  for line in string.gmatch(call('HGET', 'errors', row.key) or '', '[^\n]+') do
+    append(lines, line)
+  end
+  append(lines, digits(now) .. ' ' .. text)
+  call('HSET', 'errors', row.key, table.concat(lines, '\n', math.max(1, #lines - ERRORS_KEPT + 1)))
+end
+
+local function fail(row, text)
+  append_error(row, text)
+  finish(row, FAILED)
+end
+
+local function postpone(row, delay)
+  row.state, row.due_at, row.wake_at = SCHEDULED, now + delay, now + delay
+  ledger.touch(row)
+end
+
+local function hand_back(row)
+  if row.stop > 0 then return finish(row, CANCELLED) end
+  row.state, row.token, row.started_at = READY, nil, nil
+  ledger.touch(row)
+end
+
+local function rescue(row)
+  row.rescues = row.rescues + 1
+  if row.stop > 0 then return finish(row, CANCELLED) end
+  row.careful = true
+  if row.rescues >= MAX_RESCUES then return fail(row, WORKER_LOST) end
+  postpone(row, tonumber(string.sub(noise(row), 1, 7), 16) % RESCUE_SPREAD)
+end
+
+-- The row must be unfinished.
+local function cancel(row, stop)
+  row.stop = math.max(row.stop, stop)
+  ledger.touch(row)
+  if row.kind then
+    if row.phase ~= CANCELLING then row.phase, row.cursor = CANCELLING, 0 end
+    advance_later(row)
+  elseif row.state ~= RUNNING then
+    finish(row, CANCELLED)
+  end
+end
+
+local function is_retryable(row)
+  return row.state == FAILED or row.state == CANCELLED
+end
+
+-- Undo a failed or cancelled ending. A job whose turn had come starts again at once.
+local function revive(row, with_members)
+  row.state, row.finished_at, row.prune_at, row.expires_at, row.stop = BLOCKED, nil, nil, nil, nil
+  ledger.touch(row)
+  hold_unique_key(row)
+  local parent = ledger.parent_of(row)
+  if parent then
+    parent.pending, parent.failures = parent.pending + 1, parent.failures - 1
+    if row.gate == DORMANT and parent.phase == STARTING then
+      parent.cursor = math.min(parent.cursor, row.position)
+    end
+    ledger.touch(parent)
+    advance_later(parent)
+  end
+  if row.kind then
+    row.phase, row.cursor = with_members and REVIVING or STARTING, with_members and 0 or row.size
+    advance_later(row)
+  else
+    row.attempts, row.rescues, row.notes, row.progress = nil, nil, nil, nil
+  end
+  if row.gate ~= DORMANT then
+    row.delay, row.due_at = nil, nil
+    start(row)
+  end
+end

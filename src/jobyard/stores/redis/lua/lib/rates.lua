@@ -1,0 +1,34 @@
+-- needs: queues
+-- The window that enforces a queue's rate, as `model.limits.RateWindow` defines it.
+
+local function load_window(queue, rate)
+  local period = math.ceil((limit_of(queue, 'per') or DEFAULT_PER) * SECOND)
+  local window = { queue = queue, period = period, allowance = rate, spent = {} }
+  local stored = call('HGET', 'settings:' .. queue, 'window')
+  for _, slice in ipairs(stored and cjson.decode(stored) or {}) do
+    if slice[1] + period > now then
+      append(window.spent, slice)
+      window.allowance = window.allowance - slice[2]
+    end
+  end
+  return window
+end
+
+local function spend(window, count)
+  local grain = math.max(1, math.floor(window.period / WINDOW_SLICES))
+  local instant = now + (grain - math.fmod(now, grain)) % grain
+  local last = window.spent[#window.spent]
+  if last and last[1] >= instant then
+    last[2] = last[2] + count
+  else
+    append(window.spent, { instant, count })
+  end
+  window.allowance = window.allowance - count
+  local slices = {} -- By hand, since cjson would round the instants.
+  for i, slice in ipairs(window.spent) do slices[i] = string.format('[%d,%d]', unpack(slice)) end
+  call('HSET', 'settings:' .. window.queue, 'window', '[' .. table.concat(slices, ',') .. ']')
+end
+
+local function opens_in(window)
+  return window.spent[1][1] + window.period - now
+end

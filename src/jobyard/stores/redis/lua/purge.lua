@@ -1,0 +1,4 @@
+-- needs: purging
+-- One step of deleting jobs that were removed by hand.
+
+return reply(purge((arguments())))

@@ -1,0 +1,3 @@
+-- needs: base
+
+return reply(call('HVALS', 'schedules'))

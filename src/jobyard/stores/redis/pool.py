@@ -1,0 +1,152 @@
+"""Running scripts on connections to a namespace's server."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import TypeVar
+
+from hiredis import pack_command
+from msgspec import msgpack
+from redis import exceptions
+from redis.connection import Connection
+
+from jobyard.model.errors import ConfigurationError, JobyardError, StoreUnavailable
+from jobyard.model.records import Retention
+from jobyard.stores.contract import CALL_DEADLINE, SCHEMA_VERSION, check_version
+from jobyard.stores.redis.address import Address
+from jobyard.stores.redis.locator import TIMEOUT, Locator, ask, hang_up
+from jobyard.stores.redis.scripts import COMMANDS, Script
+from jobyard.stores.redis.server import check_server, read_info
+
+T = TypeVar("T")
+
+_GREET = Script("greet", tuple[list[str], bool])
+_TURNED_AWAY = (exceptions.MovedError, exceptions.ReadOnlyError)
+"""The server no longer holds the namespace, and ran nothing."""
+
+
+class Pool:
+    """One connection for each thread that is in a call."""
+
+    def __init__(self, address: Address, location: str, prefix: str, retention: Retention) -> None:
+        self._address = address
+        self._location = location
+        self._prefix = prefix
+        self._retention = (b"%d" % retention.completed, b"%d" % retention.failed)
+        # Scripts name the bare prefix as their key. It never exists, so a cluster turns them away
+        # while the slot is moving, when each node has only some of the namespace.
+        self._keys = (b"1", prefix.encode())
+        self.locator = Locator(address, prefix)
+        self._idle: list[Connection] = []
+        self._pid = os.getpid()
+
+    def run(self, script: Script[T], *arguments: object) -> T:
+        work = partial(self._evaluate, script, msgpack.encode(arguments))
+        return self.use(work, repeatable=script.repeatable)
+
+    def use(self, work: Callable[[Connection], T], *, repeatable: bool = True) -> T:
+        last_chance = monotonic() + CALL_DEADLINE - TIMEOUT
+        try:
+            try:
+                return self._attempt(work)
+            except exceptions.RedisError as error:
+                cut = repeatable and type(error) is exceptions.ConnectionError
+                if not (cut or isinstance(error, _TURNED_AWAY)) or monotonic() > last_chance:
+                    raise
+            return self._attempt(work)
+        except (exceptions.RedisError, OSError) as error:
+            raise self._explain(error) from error
+
+    def _attempt(self, work: Callable[[Connection], T]) -> T:
+        connection = self._take()
+        try:
+            answer = work(connection)
+        except exceptions.OutOfMemoryError:
+            self._idle.append(connection)
+            raise
+        except BaseException:
+            hang_up(connection)
+            self.close()  # The others lead to the same place, and would each have to time out.
+            raise
+        self._idle.append(connection)
+        return answer
+
+    def _take(self) -> Connection:
+        if self._pid != os.getpid():  # redis-py leaves a parent's sockets open as these go.
+            self._idle, self._pid = [], os.getpid()
+        while connection := self._pop():
+            if _is_quiet(connection):
+                return connection
+            hang_up(connection)
+        connection = self.locator.connect()
+        try:
+            self.greet(connection)
+        except BaseException:
+            hang_up(connection)
+            raise
+        return connection
+
+    def _pop(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def greet(self, connection: Connection) -> bool:
+        """Check the namespace, or make it. Returns whether this user may send wake-ups."""
+        if version := ask(connection, "HGET", f"{self._prefix}meta", "version"):
+            check_version(int(version), self._location)
+        elif (info := read_info(connection))["role"] == "master":  # A replica refuses the script.
+            check_server(info, self._location, self._address.volatile)
+        arguments = msgpack.encode((COMMANDS, SCHEMA_VERSION))
+        denied, may_publish = self._evaluate(_GREET, arguments, connection)
+        if denied:
+            grants = " ".join(f"+{command.lower()}" for command in sorted(denied))
+            raise self._not_allowed("it lacks commands that Jobyard needs", grants)
+        return may_publish
+
+    def _evaluate(self, script: Script[T], arguments: bytes, connection: Connection) -> T:
+        rest = (*self._keys, arguments, *self._retention)
+        try:
+            return script.decode(_send(connection, (b"EVALSHA", script.sha, *rest)))
+        except exceptions.NoScriptError:
+            return script.decode(_send(connection, (b"EVAL", script.source, *rest)))
+
+    def _not_allowed(self, reason: object, commands: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"{self._location} refuses this user: {reason}. "
+            f"Cure: ACL SETUSER NAME ~{self._prefix}* {commands}"
+        )
+
+    def _explain(self, error: Exception) -> JobyardError:
+        if isinstance(error, exceptions.NoPermissionError):
+            return self._not_allowed(error, "+@scripting +@read +@write +@connection +time")
+        if isinstance(error, exceptions.OutOfMemoryError):
+            return StoreUnavailable(
+                f"{self._location} is full (out of memory) and takes no new jobs until workers "
+                "have drained and pruned some. Raise maxmemory, or shorten keep_completed"
+            )
+        if isinstance(error, exceptions.AskError):
+            return StoreUnavailable(f"{self._location} is moving this namespace between nodes")
+        if "user_script" in str(error):
+            return JobyardError(f"a script failed on {self._location}: {error}")
+        return StoreUnavailable(f"cannot use {self._location}: {error}")
+
+    def close(self) -> None:
+        while connection := self._pop():
+            hang_up(connection)
+
+
+def _send(connection: Connection, command: tuple[bytes, ...]) -> bytes:
+    connection.send_packed_command([pack_command(command)], False)  # type: ignore[no-untyped-call]
+    reply: bytes = connection.read_response()
+    return reply
+
+
+def _is_quiet(connection: Connection) -> bool:
+    """An idle connection has something to read only if the server has closed it."""
+    try:
+        return not connection.can_read(0)
+    except exceptions.ConnectionError:
+        return False
