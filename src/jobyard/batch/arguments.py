@@ -1,0 +1,94 @@
+"""From a line of text, or a Python value, to the JSON arguments of the function."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Raw, json
+
+from jobyard.batch.function import Function, name_of
+from jobyard.model import codec
+from jobyard.model.errors import ConfigurationError, InvalidJob
+from jobyard.model.signature import Signature
+
+Reader = Callable[[str], str]
+"""Raises `InvalidJob` for a bad line."""
+
+_WHAT = "the item"
+
+
+def item_parameter(function: Function, advice: str) -> str:
+    """The parameter that takes the item: the first, if no other needs a value."""
+    parameters = list(inspect.signature(function).parameters.values())
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    needed = [p.name for p in named if p.default is p.empty]
+    if not named or named[0] is not parameters[0]:
+        raise ConfigurationError(f"{name_of(function)} has no named parameter to take an item")
+    if set(needed) - {named[0].name}:
+        raise ConfigurationError(f"{name_of(function)} needs {', '.join(needed)}; {advice}")
+    return named[0].name
+
+
+def object_reader(signature: Signature) -> Reader:
+    """Each line is a JSON object of named arguments."""
+
+    def read(line: str) -> str:
+        if not line.startswith("{"):
+            raise InvalidJob("expected a JSON object of arguments")
+        return _checked(signature, Raw(line))
+
+    return read
+
+
+def text_reader(signature: Signature, name: str) -> Reader:
+    """Each line is the one argument, in its everyday spelling or else as JSON."""
+    annotation = signature.parameter_types[name]
+    parse = next((parse for kind, parse in _PARSERS if kind is annotation), None)
+
+    def read_simple(line: str) -> str:
+        assert parse
+        try:
+            value = parse(line)
+        except ValueError:
+            raise InvalidJob(f"expected {name}: {annotation.__name__}") from None
+        return codec.encode({name: value}, _WHAT)
+
+    def read_any(line: str) -> str:
+        try:
+            return _checked(signature, {name: line})
+        except InvalidJob as as_text:
+            try:
+                value = json.decode(line)
+            except codec.CODEC_ERRORS:
+                raise as_text from None
+        return _checked(signature, {name: value})
+
+    return read_simple if parse else read_any
+
+
+def _checked(signature: Signature, arguments: Any) -> str:
+    try:
+        args = codec.encode(arguments, _WHAT)
+        json.decode(args)  # A runner does so too, and finds what skipping a value would not.
+        signature.decode_call(args)
+    except codec.CODEC_ERRORS as error:
+        raise InvalidJob(str(error)) from None
+    return args
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+_PARSERS: list[tuple[Any, Callable[[str], Any]]] = [
+    (Any, str),
+    (str, str),
+    (int, int),
+    (float, _finite),
+    (bytes, str.encode),
+    (bool, lambda text: msgspec.convert(text, bool, strict=False)),
+]

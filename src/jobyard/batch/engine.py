@@ -1,0 +1,255 @@
+"""A worker on a private store, fed through a window of bounded size.
+
+The store holds only the items in flight and goes with the process. What lasts is the output, so
+a run that follows a dead one has no leases to wait for.
+"""
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import NamedTuple, Self
+
+from msgspec import Raw, json
+
+from jobyard.batch import runner
+from jobyard.batch.function import QUEUE, Function, Options, build_app
+from jobyard.batch.records import Record, id_prefix, index_of, item_id, now
+from jobyard.model.errors import ConfigurationError, StoreUnavailable
+from jobyard.model.failures import Failure
+from jobyard.model.records import NewJob, Outcome, Profile
+from jobyard.model.states import State
+from jobyard.model.times import micros
+from jobyard.worker.bodies import EmbeddedBody, ProcessBody
+from jobyard.worker.logs import Logging, log
+from jobyard.worker.process import Launch
+from jobyard.worker.standalone import usable_cores
+from jobyard.worker.supervisor import DEFAULT_CONCURRENCY, Supervisor
+from jobyard.worker.tokens import claimed_at
+
+_WINDOW_ITEMS = 10_000
+_WINDOW_BYTES = 16 * 2**20
+_RUNNER_LOGS = Logging(level="warning")
+
+
+class Ended(NamedTuple):
+    """Items that will not be tried again."""
+
+    lines: list[str]
+    failed: int
+    args_bytes: int = 0
+    lines_bytes: int = 0
+
+
+class Engine:
+    """One thread submits items, and one, which may be the same, takes their lines of output."""
+
+    def __init__(
+        self,
+        function: Function,
+        target: str | None,
+        options: Options,
+        *,
+        stdout_to_stderr: bool = False,
+    ) -> None:
+        """With no `target` to load the function by, it runs inside this process."""
+        runner.refuse_while_loading()
+        self._app = app = build_app(function, options)
+        (definition,) = app.tasks.values()
+        self.signature = definition.signature
+        self._profile = Profile(definition.name, QUEUE, plain=True)
+        self._concurrency = at_once = options.concurrency or DEFAULT_CONCURRENCY
+        if target is None:
+            self._supervisor = Supervisor(
+                app, lambda ends, _: EmbeddedBody(app, ends, None), concurrency=at_once
+            )
+        else:
+            app_target = runner.app_target(target, definition.name, options)
+            launch = Launch(app_target, _RUNNER_LOGS, stdout_to_stderr)
+            self._supervisor = Supervisor(
+                app,
+                lambda ends, shared: ProcessBody(app, launch, ends, shared),
+                processes=options.concurrency or usable_cores(),
+                concurrency=at_once,
+            )
+        self._supervisor.books.observers.append(self._observe)
+        self.window = _WINDOW_ITEMS + at_once
+        self.first_failure: list[str] = []
+        """As lines, with its traceback."""
+        self._unstored: deque[NewJob] = deque()
+        self._ended: deque[Ended] = deque()
+        # Each count has one thread that writes it, so none needs a lock.
+        self._submitted = self._submitted_bytes = self._taken = self._taken_bytes = 0
+        self._produced_output = self._taken_output = 0
+        self._stirred, self._news, self._room = (threading.Event() for _ in range(3))
+        self._sealed = self.is_stopping = self._halted = False
+        self._error: BaseException | None = None
+        self._pid = os.getpid()
+
+    def start(self, run_id: str) -> Self:
+        self._prefix = id_prefix(run_id)
+        log.addFilter(self._is_not_about_an_item)
+        self._threads = [self.spawn(self._supervise), self.spawn(self._keep_store)]
+        return self
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:  # A forked child has none of the threads.
+            return
+        self.stop(0)
+        for thread in self._threads:
+            thread.join()
+        log.removeFilter(self._is_not_about_an_item)
+        self._app.close()
+
+    def spawn(self, work: Callable[[], None]) -> threading.Thread:
+        """Start a thread whose error `take` will raise."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._abort(error)
+
+        thread = threading.Thread(target=guarded, name="jobyard-map", daemon=True)
+        thread.start()
+        return thread
+
+    def stop(self, grace: float) -> None:
+        self.is_stopping = True
+        self._supervisor.stop(grace)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._sealed and self._taken == self._submitted
+
+    # Submitting
+
+    def has_room(self) -> bool:
+        held = self._submitted - self._taken
+        if self._submitted_bytes - self._taken_bytes > _WINDOW_BYTES:
+            return held < self._concurrency
+        return held < self.window
+
+    def wait_for_room(self) -> None:
+        while not (self._halted or self.has_room()):
+            self._room.wait()
+            self._room.clear()
+
+    def submit(self, index: int, args: str) -> None:
+        self._submitted += 1
+        self._submitted_bytes += len(args)
+        self._unstored.append(NewJob(item_id(self._prefix, index), args, self._profile))
+        if not self._stirred.is_set():
+            self._stirred.set()
+
+    def reject(self, index: int, error: str) -> None:
+        """Fail an item that the function cannot be called with."""
+        self._submitted += 1
+        record = Record(index, item_id(self._prefix, index), now(), now(), 0, None, error)
+        self._ended.append(Ended([self._noting_failure(record)], failed=1))
+        self._news.set()
+
+    def seal(self) -> None:
+        """No more items will come."""
+        self._sealed = True
+        self._news.set()
+
+    # Taking
+
+    def take(self, wait: bool = True) -> tuple[list[str], int] | None:
+        """The lines that are ready, and how many of them are failures. None after the last."""
+        while not self._ended:
+            halted = self._halted
+            if self._error:
+                raise self._error
+            if self.is_complete or (halted and not self._ended):
+                return None
+            if not wait:
+                return [], 0
+            self._news.wait(0.25)  # Python handles a signal only when the main thread wakes.
+            self._news.clear()
+        lines, failed = [], 0
+        for _ in range(len(self._ended)):
+            ended = self._ended.popleft()
+            lines += ended.lines
+            failed += ended.failed
+            self._taken_bytes += ended.args_bytes
+            self._taken_output += ended.lines_bytes
+        self._taken += len(lines)
+        self._room.set()
+        self._stirred.set()
+        return lines, failed
+
+    # The engine's own threads
+
+    def _abort(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self.stop(0)
+        self._news.set()
+
+    def _supervise(self) -> None:
+        try:
+            self._supervisor.run()
+        except Exception as error:
+            self._abort(error)
+        self._halted = True
+        for event in (self._stirred, self._news, self._room):
+            event.set()
+
+    def _keep_store(self) -> None:
+        """Add what was submitted, drop what has ended, and pause while nobody takes results."""
+        store, queue = self._app.store, self._app.queue(QUEUE)
+        jobs: list[NewJob] = []
+        paused = False
+        while not self._halted:
+            self._stirred.wait(0.25)
+            self._stirred.clear()
+            jobs += [self._unstored.popleft() for _ in range(len(self._unstored))]
+            # The wait for the store's lock runs out if the process is suspended during it.
+            with suppress(StoreUnavailable):
+                store.add(jobs)
+                jobs = []
+                while store.sweep().more:
+                    pass
+                if paused != (self._produced_output - self._taken_output > _WINDOW_BYTES):
+                    (queue.resume if paused else queue.pause)()
+                    paused = not paused
+
+    def _observe(self, outcomes: list[Outcome]) -> None:
+        ended = [outcome for outcome in outcomes if outcome.result]
+        lines = [outcome.result for outcome in ended if outcome.result]
+        failed = []
+        if len(ended) < len(outcomes):
+            failed = [outcome for outcome in outcomes if outcome.state is State.FAILED]
+            lines += map(self._failure_line, failed)
+        if lines and not self._error:
+            args_bytes = sum([len(outcome.job.args) for outcome in ended + failed])
+            lines_bytes = sum(map(len, lines))
+            self._produced_output += lines_bytes
+            self._ended.append(Ended(lines, len(failed), args_bytes, lines_bytes))
+            self._news.set()
+            self._stirred.set()
+
+    def _failure_line(self, outcome: Outcome) -> str:
+        job, error = outcome.job, json.decode(outcome.error or "", type=Failure)
+        if error.type == runner.CannotLoad.__name__:
+            self._abort(ConfigurationError(error.message))
+        finished_at = now()
+        started_at = finished_at - micros(monotonic() - claimed_at(job))
+        text = f"{error.type}: {error.message}" if error.message else error.type
+        when = (started_at, finished_at, job.attempts + 1)
+        record = Record(index_of(job.id), job.id, *when, Raw(job.args), text)
+        return self._noting_failure(record, error.traceback)
+
+    def _noting_failure(self, record: Record, traceback: str = "") -> str:
+        if not self.first_failure:
+            self.first_failure = [f"index {record.index}: {record.error}", *traceback.splitlines()]
+        return json.encode(record).decode()
+
+    def _is_not_about_an_item(self, entry: logging.LogRecord) -> bool:
+        """Failures are in the output, and a log line for each attempt would bury the rest."""
+        id, _ = getattr(entry, "jobyard_job", ("", ""))
+        return not id.startswith(self._prefix)

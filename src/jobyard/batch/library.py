@@ -1,0 +1,141 @@
+"""`jobyard.batch.map`."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from msgspec import Raw, Struct, json
+
+from jobyard.batch.arguments import item_parameter
+from jobyard.batch.engine import Engine
+from jobyard.batch.function import Options, is_async, name_of, target_of
+from jobyard.batch.records import new_run_id
+from jobyard.model import codec
+from jobyard.model.errors import ConfigurationError, InvalidJob, JobFailed
+from jobyard.model.signature import Signature
+from jobyard.model.specs import Spec
+from jobyard.model.times import Duration, seconds
+
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+
+class Result(Struct, Generic[Item, T]):
+    index: int
+    item: Item
+    num_tries: int
+    error: str
+    """Empty unless the item failed."""
+    _value: T
+
+    @property
+    def value(self) -> T:
+        """What the function returned. Raises `JobFailed` if the item failed."""
+        if self.error:
+            raise JobFailed(f"item {self.index} failed: {self.error}")
+        return self._value
+
+
+class _Line(Struct, gc=False):
+    index: int
+    num_tries: int
+    error: str
+    result: Raw
+
+
+_decode_line = json.Decoder(_Line).decode
+
+
+def map(
+    function: Callable[[Item], Awaitable[T]] | Callable[[Item], T],
+    items: Iterable[Item],
+    *,
+    concurrency: int | None = None,
+    threads: bool = False,
+    max_attempts: int = 3,
+    timeout: Duration | None = 3600,
+    backoff: Duration = 1,
+    rate: float | None = None,
+    ordered: bool = True,
+) -> Generator[Result[Item, T], None, None]:
+    """Call `function` on each item, and yield a `Result` for each, failed or not.
+
+    `items` is read on the caller's thread, a bounded distance ahead, so it may be endless.
+    With `ordered=False` results come as they end. Closing the generator stops the work.
+    """
+    options = Options(
+        concurrency=concurrency,
+        threads=threads,
+        max_attempts=max_attempts,
+        timeout=None if timeout is None else seconds("timeout", timeout, positive=True),
+        backoff=seconds("backoff", backoff),
+        rate=rate,
+    )
+    target = target_of(function)
+    if target is None and not (threads or is_async(function)):
+        raise ConfigurationError(
+            f"another process cannot import {name_of(function)}; "
+            "define it at the top level of a module, or pass threads=True"
+        )
+    engine = Engine(function, target, options)
+    parameter = item_parameter(function, "give the others defaults")
+    decode = (
+        Signature(name_of(function), function, Spec).decode_result if _hinted(function) else None
+    )
+    return _Mapping(engine, parameter, decode or json.decode, ordered).results(iter(items))
+
+
+def _hinted(function: Callable[..., Any]) -> bool:
+    return "return" in getattr(function, "__annotations__", {})
+
+
+class _Mapping:
+    def __init__(
+        self, engine: Engine, parameter: str, decode: Callable[[Raw], Any], ordered: bool
+    ) -> None:
+        self._engine = engine
+        self._parameter = parameter
+        self._decode = decode
+        self._ordered = ordered
+        self._items: dict[int, Any] = {}
+        self._early: dict[int, Result[Any, Any]] = {}
+        self._next = 0
+
+    def results(self, items: Iterator[Any]) -> Generator[Result[Any, Any], None, None]:
+        engine = self._engine
+        with contextlib.closing(engine.start(new_run_id())):
+            for index, item in enumerate(items):
+                self._submit(index, item)
+                yield from self._ready(wait=False)
+                while not engine.has_room() or len(self._early) >= engine.window:
+                    yield from self._ready(wait=True)
+            engine.seal()
+            while not engine.is_complete:
+                yield from self._ready(wait=True)
+
+    def _submit(self, index: int, item: Any) -> None:
+        self._items[index] = item
+        try:
+            self._engine.submit(index, self._engine.signature.encode_named({self._parameter: item}))
+        except InvalidJob as error:
+            self._engine.reject(index, str(error))
+
+    def _ready(self, wait: bool) -> Iterator[Result[Any, Any]]:
+        lines, _ = self._engine.take(wait) or ([], 0)
+        for line in lines:
+            result = self._result(_decode_line(line))
+            if self._ordered:
+                self._early[result.index] = result
+            else:
+                yield result
+        while self._next in self._early:
+            self._next += 1
+            yield self._early.pop(self._next - 1)
+
+    def _result(self, line: _Line) -> Result[Any, Any]:
+        value, error = None, line.error
+        try:
+            value = None if error else self._decode(line.result)
+        except codec.CODEC_ERRORS as mismatch:
+            error = f"InvalidResult: the result is not as annotated: {mismatch}"
+        return Result(line.index, self._items.pop(line.index), line.num_tries, error, value)

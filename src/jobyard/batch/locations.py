@@ -1,0 +1,175 @@
+"""Where input comes from and output goes: a path, `-`, or a URL that fsspec reaches."""
+
+import contextlib
+import gzip
+import io
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, cast
+from urllib.parse import parse_qsl, unquote
+
+from jobyard.model.errors import ConfigurationError, JobyardError, missing_extra
+from jobyard.stores.urls import redacted
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(\S*)")
+_HTTP_PATIENCE = 30
+_FILE_ERRORS = (OSError, EOFError, zlib.error)
+
+
+class FileError(JobyardError):
+    """An input or output that could not be read or written."""
+
+
+class Location:
+    def __init__(self, text: str) -> None:
+        match = _URL.match(text)
+        self.scheme = match[1].lower() if match else "file"
+        if self.scheme not in ("file", "s3", "http", "https"):
+            raise ConfigurationError(f"{self.scheme}:// is not one of s3://, http:// and https://")
+        self._url = text
+        address, _, self._query = text.partition("?") if match else (text, "", "")
+        self.is_remote = self.scheme != "file"
+        self.is_standard = text in ("-", "/dev/stdin", "/dev/stdout")
+        self.address = address if self.is_remote or not match else unquote(address[7:])
+        self.path = Path(os.path.expanduser(self.address))
+        self.is_gzip = self.address.lower().endswith((".gz", ".gzip"))
+
+    def __str__(self) -> str:
+        """Without the query, which may be signed."""
+        return redacted(self.address)
+
+    @property
+    def identity(self) -> str:
+        """Tells one S3 object from another of the same name on a different server."""
+        endpoint = self._s3_options().get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
+        return f"{endpoint} {self.address}"
+
+    @property
+    def is_stream(self) -> bool:
+        """A pipe or device, which cannot be read twice or taken up again."""
+        if self.is_standard or self.is_remote:
+            return self.is_standard
+        return os.path.exists(self.path) and not (self.path.is_file() or self.path.is_dir())
+
+    def is_same_file(self, other: "Location") -> bool:
+        if self.is_stream or other.is_stream:
+            return False
+        if self.is_remote or other.is_remote:
+            return self.address == other.address
+        with contextlib.suppress(OSError):
+            return self.path.samefile(other.path)
+        return self.path.resolve() == other.path.resolve()
+
+    @contextlib.contextmanager
+    def explaining(self, action: str) -> Iterator[None]:
+        """Turn what goes wrong in reading or writing into one line that names this location."""
+        try:
+            yield
+        except (JobyardError, BrokenPipeError):
+            raise
+        except Exception as error:
+            # The libraries behind fsspec have errors of their own.
+            if not (self.is_remote or isinstance(error, _FILE_ERRORS)):
+                raise
+            raise FileError(f"cannot {action} {self}: {_reason(error)}") from None
+
+    def open(self) -> IO[bytes]:
+        """The stored bytes. A URL is copied to a temporary file: no connection lasts a long run."""
+        if not self.is_remote:
+            return open(0 if self.is_standard else self.path, "rb", closefd=not self.is_standard)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        if self.scheme == "s3":
+            with self._filesystem.open(self.address, "rb") as remote:
+                while block := remote.read(2**20):
+                    copy.write(block)
+        else:
+            self._filesystem.get_file(self._url, copy)
+        copy.seek(0)
+        return copy
+
+    def unpacked(self, stored: IO[bytes]) -> IO[bytes]:
+        if self.is_gzip:
+            return cast(IO[bytes], io.BufferedReader(gzip.GzipFile(fileobj=stored, mode="rb")))
+        return stored
+
+    def check_writable(self) -> None:
+        if self.scheme in ("http", "https"):
+            raise ConfigurationError(f"{self} can only be read; write to a path or to s3://")
+        if self.is_remote:
+            bucket, _, key = self.address.partition("://")[2].partition("/")
+            if not key or key.endswith("/"):
+                raise ConfigurationError(f"{self} names no object; use s3://bucket/key")
+            if not self._filesystem.exists(bucket):
+                raise FileError(f"cannot write {self}: no bucket {bucket!r} is within reach")
+        elif not self.is_standard and (self.path.is_dir() or not self.path.parent.is_dir()):
+            why = "it is a folder" if self.path.is_dir() else "its folder does not exist"
+            raise FileError(f"cannot write {self}: {why}")
+
+    def exists(self) -> bool:
+        return bool(self._filesystem.isfile(self.address)) if self.is_remote else self.path.exists()
+
+    def delete(self) -> None:
+        if self.is_remote:
+            self._filesystem.rm_file(self.address)
+        else:
+            self.path.resolve().unlink()
+
+    def replace_with(self, file: Path) -> None:
+        """All at once. A local `file` must be on the same disk, and is moved."""
+        if self.is_remote:
+            self._filesystem.put_file(str(file), self.address)
+        else:
+            file.replace(self.path.resolve())
+
+    def write(self, data: bytes, *, append: bool = False) -> None:
+        """For small files."""
+        data = gzip.compress(data) if self.is_gzip else data
+        if self.is_remote:
+            before = self._filesystem.cat_file(self.address) if append and self.exists() else b""
+            self._filesystem.pipe_file(self.address, before + data)
+        else:
+            with open(self.path, "ab" if append or self.is_stream else "wb") as file:
+                file.write(data)
+
+    @cached_property
+    def _filesystem(self) -> Any:
+        try:
+            import aiohttp
+            import fsspec  # type: ignore[import-untyped]
+
+            if self.scheme == "s3":
+                return fsspec.filesystem("s3", use_listings_cache=False, **self._s3_options())
+        except ImportError:
+            raise missing_extra("s3", f"{self.scheme}://") from None
+        timeout = aiohttp.ClientTimeout(sock_connect=_HTTP_PATIENCE, sock_read=_HTTP_PATIENCE)
+        client = {"timeout": timeout, "trust_env": True}
+        return fsspec.filesystem("http", encoded=True, client_kwargs=client)
+
+    def _s3_options(self) -> dict[str, str]:
+        """Whatever is not given here, s3fs finds as the AWS tools do."""
+        query = dict(parse_qsl(self._query.replace("+", "%2B")))
+
+        def setting(name: str) -> str:
+            return query.get(name) or os.environ.get(f"S3_{name.upper()}", "")
+
+        endpoint = setting("endpoint")
+        if endpoint and "://" not in endpoint:
+            scheme = "http" if setting("insecure").lower() in ("true", "1") else "https"
+            endpoint = f"{scheme}://{endpoint}"
+        given = {"endpoint_url": endpoint, "key": setting("access_key")}
+        given["secret"] = setting("secret_key")
+        return {name: value for name, value in given.items() if value}
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "it does not exist"
+    if status := getattr(error, "status", None):
+        return f"the server answered {status}"
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return _URL.sub(lambda url: redacted(url[0].partition("?")[0]), text)

@@ -1,0 +1,41 @@
+"""The line of output that an item ends as."""
+
+import time
+import uuid
+from typing import Any
+
+from msgspec import Struct
+
+_INDEX_DIGITS = 12
+
+
+class Record(Struct, gc=False):
+    index: int
+    id: str
+    started_at: int
+    finished_at: int
+    num_tries: int
+    task: Any
+    error: str
+    result: Any = None
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def new_run_id() -> str:
+    return str(uuid.uuid4())
+
+
+def id_prefix(run_id: str) -> str:
+    """An item's id is its run's UUID, with the item's index as the last group of digits."""
+    return run_id[:-_INDEX_DIGITS]
+
+
+def item_id(prefix: str, index: int) -> str:
+    return f"{prefix}{index:012x}"
+
+
+def index_of(id: str) -> int:
+    return int(id[-_INDEX_DIGITS:], 16)

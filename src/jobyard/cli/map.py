@@ -1,0 +1,212 @@
+"""`jobyard map`."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from msgspec import json
+
+from jobyard.batch.files import FileRun, Files
+from jobyard.batch.function import Options
+from jobyard.batch.locations import Location
+from jobyard.batch.source import Shard
+from jobyard.batch.status import Counts, reporting
+from jobyard.model import codec
+from jobyard.model.errors import ConfigurationError
+from jobyard.model.names import printable, storable
+from jobyard.worker.logs import Logging
+
+_GRACE = 5
+_LOGS = Logging(level="warning")
+_DEFAULT = Options()
+
+_Place = Parameter(allow_leading_hyphen=True)
+# Never from the environment: a forgotten variable must not discard results.
+_Deliberate = Annotated[bool, Parameter(allow_config=False, show_env_var=False)]
+
+
+def map_lines(
+    function: str,
+    /,
+    *,
+    input: Annotated[str, _Place, Parameter(alias="-i")] = "-",
+    output: Annotated[str, _Place, Parameter(alias="-o")] = "-",
+    concurrency: Annotated[int | None, Parameter(alias="-n")] = None,
+    threads: bool = False,
+    jsonl: Annotated[bool | None, Parameter(negative="--no-jsonl")] = None,
+    max_attempts: int = _DEFAULT.max_attempts,
+    timeout: float | None = _DEFAULT.timeout,
+    backoff: float = _DEFAULT.backoff,
+    rate: float | None = None,
+    shard: str = "0/1",
+    restart: _Deliberate = False,
+    retry_failed: _Deliberate = False,
+    status: Annotated[str | None, _Place] = None,
+    metadata: Annotated[str | None, _Place] = None,
+    meta: list[str] | None = None,
+    pushgateway: str | None = None,
+) -> int:
+    """Run a function over every line of a file. After an interruption, run it again to carry on.
+
+    Parameters
+    ----------
+    function
+        module:function or file.py:function.
+    input
+        A path, - for stdin, or an s3:// or http(s):// URL. It may end in .gz.
+    output
+        A path, - for stdout, or an s3:// URL, for the results as JSON Lines. It may end in .gz.
+    concurrency
+        How many items run at once. Else one per core, or 100 if async or in threads.
+    threads
+        Run a def in threads, not in processes.
+    jsonl
+        Each line is a JSON object of named arguments. Else as the input's extension says.
+    max_attempts
+        Attempts for each item.
+    timeout
+        Seconds after which an attempt is stopped.
+    backoff
+        Seconds before the second attempt, doubled for each after it.
+    rate
+        The most attempts to start in a second.
+    shard
+        I/N takes the items whose index modulo N is I.
+    restart
+        Discard the output and start over.
+    retry_failed
+        Run again the items that failed.
+    status
+        A file that gets a line of counts every 5 seconds.
+    metadata
+        A file that gets the run's id and each --meta.
+    meta
+        KEY=VALUE, or KEY:=JSON; repeat it for more.
+    pushgateway
+        The URL of a Prometheus Pushgateway that gets the counts.
+    """
+    if meta and not metadata:
+        raise ConfigurationError("--meta needs --metadata FILE to be written to")
+    options = Options(
+        concurrency=concurrency,
+        threads=threads,
+        max_attempts=max_attempts,
+        timeout=timeout,
+        backoff=backoff,
+        rate=rate,
+    )
+    files = Files(
+        input=Location(input),
+        output=Location(output),
+        status=Location(status) if status else None,
+        metadata=Location(metadata) if metadata else None,
+    )
+    _LOGS.apply()
+    with (
+        _reserved_stdout() as stdout,
+        FileRun(
+            function,
+            options,
+            files,
+            shard=Shard.parse(shard),
+            jsonl=jsonl,
+            restart=restart,
+            retry_failed=retry_failed,
+            meta=dict(map(_meta_entry, meta or ())),
+            pushgateway=pushgateway,
+            stdout=stdout,
+        ) as run,
+    ):
+        return _carry_out(run)
+
+
+def _carry_out(run: FileRun) -> int:
+    before, began = run.counts(), time.monotonic()
+    signals: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        run.engine.stop(0 if signals else _GRACE)
+        signals.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    gc.freeze()
+    has_bar = sys.stderr.isatty() and not run.output.is_terminal  # It would garble the results.
+    with _progress_bar(run) if has_bar else contextlib.nullcontext():
+        is_complete = run.run()
+    counts = run.counts()
+    _say(_summary(before, counts, time.monotonic() - began))
+    for number, line in enumerate(run.engine.first_failure):
+        _say(f"    {line}" if number else f"the first failure was {line}")
+    if not is_complete:
+        _say("stopped early" + "; run the same command to carry on" * run.output.can_resume)
+        return 128 + signals[0]
+    if counts.failed and run.output.can_resume:
+        _say("add --retry-failed to run the failed items again")
+    return 1 if counts.failed else 0
+
+
+def _summary(before: Counts, counts: Counts, seconds: float) -> str:
+    total = f" of {counts.total:,}" if counts.total_is_known else ""
+    earlier = f"; {before.done:,} were done earlier" if before.done else ""
+    return (
+        f"{counts.done:,}{total} done: {counts.succeeded:,} succeeded, {counts.failed:,} failed, "
+        f"in {seconds:,.1f} s ({(counts.done - before.done) / seconds:,.1f}/s){earlier}"
+    )
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr)
+
+
+def _meta_entry(text: str) -> tuple[str, Any]:
+    key, equals, value = storable(text, len(text)).partition("=")
+    name = key.removesuffix(":")
+    if not (name and equals) or name == "id":
+        raise ConfigurationError(f"--meta takes KEY=VALUE, with any key but id, not {text!r}")
+    try:
+        return name, value if name == key else json.decode(value)
+    except codec.CODEC_ERRORS as error:
+        raise ConfigurationError(f"--meta {name}: {error}") from None
+
+
+@contextlib.contextmanager
+def _reserved_stdout() -> Iterator[int]:
+    """Keep stdout for results: what the function's module prints, even at exit, goes to stderr."""
+    reserved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield reserved
+    finally:
+        os.close(reserved)
+
+
+@contextlib.contextmanager
+def _progress_bar(run: FileRun) -> Iterator[None]:
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("done, {task.fields[failed]} failed, {task.fields[rate]:,.1f}/s,"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(stderr=True),
+    )
+    task = bar.add_task("", total=None, completed=run.counts().done, failed=0, rate=0)
+
+    def show(counts: Counts) -> None:
+        total, rate = counts.total if counts.total_is_known else None, bar.tasks[0].speed or 0
+        bar.update(task, completed=counts.done, total=total, failed=counts.failed, rate=rate)
+
+    with bar, reporting(show, run.counts, every=0.25):
+        _LOGS.apply(logging.StreamHandler())  # rich has replaced stderr, to print above the bar.
+        yield
