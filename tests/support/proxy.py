@@ -40,6 +40,10 @@ class Proxy:
         self._refusing = True
         self.cut()
 
+    def admit(self):
+        """Stop refusing, and leave the other faults as they are."""
+        self._refusing = False
+
     def stall(self):
         """Hold back every byte, and end nothing."""
         self._flowing.clear()
@@ -53,7 +57,7 @@ class Proxy:
             self._when, self._drops_left = when, times
 
     def heal(self):
-        self._refusing = False
+        self.admit()
         self.drop_reply(times=0)
         self._flowing.set()
 

@@ -28,8 +28,9 @@ class Listings(Documents):
 
     def find(self, query: Query, below: int | None, limit: int) -> list[Row]:
         states = [state.value for state in query.states]
+        beyond, direction = ("$gt", 1) if query.oldest_first else ("$lt", -1)
         filters = _given(
-            _id=_given(**{"$lt": below}) or None,
+            _id=None if below is None else {beyond: below},
             state={"$in": states} if states else None,
             queue=query.queue,
             task=query.task,
@@ -44,7 +45,7 @@ class Listings(Documents):
         elif query.label is not None:
             index = "by_label"
         elif states or query.queue:
-            # by_state orders jobs only within a lane, so take the newest of each and merge.
+            # by_state orders jobs only within a lane, so take a page of each and merge.
             index = "by_state"
             ranges = [
                 {"state": state, "queue": queue, "lane": lane}
@@ -54,13 +55,11 @@ class Listings(Documents):
             ]
         else:
             index = "_id_"
-        newest = (*first({"_id": -1}, limit), only("_id"))
+        page = (*first({"_id": direction}, limit), only("_id"))
         with self._time_for(STEP):
-            seqs = {
-                job["_id"] for one in ranges for job in self._jobs(index, filters | one, *newest)
-            }
-        jobs = self._jobs_among("_id_", "_id", sorted(seqs, reverse=True)[:limit], _SHOWN)
-        return sorted(self._rows(jobs), key=lambda row: -row.seq)
+            seqs = {job["_id"] for one in ranges for job in self._jobs(index, filters | one, *page)}
+        jobs = self._jobs_among("_id_", "_id", sorted(seqs)[::direction][:limit], _SHOWN)
+        return sorted(self._rows(jobs), key=lambda row: direction * row.seq)
 
     def _queues(self, state: str) -> list[str]:
         """`distinct` hops through by_state, without reading the jobs between."""

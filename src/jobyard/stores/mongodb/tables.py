@@ -219,7 +219,7 @@ class MongoTables(Listings, Entries):
         return {job["unique_key"]: job["id"] for job in jobs}
 
     def group_heads(self, queue: str, groups: Sequence[str]) -> list[GroupHead]:
-        counts = {"_id": None, "all": {"$sum": 1}}
+        counts: Document = {"_id": None, "all": {"$sum": 1}}
         counts["ready"] = {"$sum": {"$toInt": {"$eq": ["$state", READY]}}}
         holding = {"queue": queue, "gate": HOLDING}
         stages = (

@@ -1,0 +1,196 @@
+"""Holds the ledger against the store. Each check yields a line for each thing that is wrong."""
+
+import math
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from msgspec import json
+
+from jobyard.model.failures import decode_errors
+from jobyard.model.records import Query
+from jobyard.model.times import SECOND
+from tests.chaos import rules
+from tests.chaos.ledger import Accepted, Ended, Fault, Started
+
+_CLOCK_SLACK = 0.01
+"""Seconds by which a store's clock may be coarser than the ledger's."""
+
+
+class Evidence:
+    def __init__(self, events, store):
+        by_type = _grouped(events, type)
+        self.accepted, self.faults = by_type[Accepted], by_type[Fault]
+        self.runs = _grouped(by_type[Started], lambda start: start.job)
+        self.ends = {end.run: end for end in by_type[Ended]}
+        self.stats, self.history = store.stats(), store.history(0)
+        self.jobs, cursor = {}, None
+        while True:
+            page = store.find(Query(), cursor, 1000)
+            self.jobs |= {job.id: job for job in page.records}
+            if (cursor := page.cursor) is None:
+                break
+        self.members = _grouped(self.jobs.values(), lambda job: job.parent)
+
+    def recorded_run(self, job):
+        """The run that the job's outcome names, if it names one."""
+        if job.kind == "parent":
+            named = self.members[job.id][0].label
+        elif job.state == "failed":
+            named = decode_errors(job.errors)[-1].message
+        else:
+            named = job.result and json.decode(job.result)
+        return next((start for start in self.runs[job.id] if start.run == named), None)
+
+    def was_harmed(self, start):
+        """Whether a fault struck this run's process between its claim and the job's last start."""
+        last = max(other.at for other in self.runs[start.job])
+        return any(
+            (start.worker in fault.workers or start.pid == fault.pid)
+            and fault.ended >= start.claimed
+            and fault.began <= last
+            for fault in self.faults
+        )
+
+    def spare_runs(self, job):
+        """The runs that no fault harmed, and whose outcome is not the job's."""
+        recorded = self.recorded_run(job)
+        others = [start for start in self.runs[job.id] if start is not recorded]
+        return [start for start in others if not self.was_harmed(start)]
+
+    def spans(self, jobs):
+        """(start, end, job) of each run that surely held its lease, by start."""
+        held = [
+            (start.at, self.ends[start.run].at, job)
+            for job in jobs
+            if job.state.final
+            for start in (self.recorded_run(job), *self.spare_runs(job))
+            if start and start.run in self.ends
+        ]
+        return sorted(held, key=lambda span: span[0])
+
+
+def every_accepted_job_ended(seen):
+    for accepted in seen.accepted:
+        if accepted.job not in seen.jobs:
+            yield f"{accepted.job} was accepted and is not stored"
+    for id in seen.runs.keys() - seen.jobs.keys():
+        yield f"{id} ran and is not stored"
+    for job in seen.jobs.values():
+        # The schedule fires for as long as a worker lives.
+        if not job.state.final and job.queue != rules.TICKS:
+            yield f"{job.id} is still {job.state}"
+
+
+def each_job_has_one_outcome(seen):
+    for job in seen.jobs.values():
+        if job.kind != "task" or not job.state.final:
+            continue
+        fate = "failed" if json.decode(job.args).get("fate") == "fails" else "completed"
+        if job.state == "cancelled" and job.parent and not seen.runs[job.id]:
+            continue  # An earlier step of its pipeline failed.
+        recorded = seen.recorded_run(job)
+        if job.state != fate or not recorded or recorded.run not in seen.ends:
+            yield f"{job.id} is {job.state}, which is the outcome of none of its runs"
+    stored = Counter((job.queue, job.state) for job in seen.jobs.values() if job.state.final)
+    endings = Counter()
+    for minute in seen.history:
+        endings[minute.queue, minute.state] += minute.count
+    counts = {stats.name: stats for stats in seen.stats}
+    for queue, state in stored | endings:
+        jobs, ended = stored[queue, state], endings[queue, state]
+        if not jobs == ended == (counted := getattr(counts[queue], state)):
+            yield f"{jobs} jobs of {queue} are {state}: {ended} endings, and a count of {counted}"
+
+
+def each_rerun_has_a_cause(seen):
+    for job in seen.jobs.values():
+        if len(seen.runs[job.id]) > 1 and (recorded := seen.recorded_run(job)):
+            attempts = {recorded.attempt}
+            for start in seen.spare_runs(job):
+                raised = start.run in seen.ends and seen.ends[start.run].raised
+                if not raised or start.attempt in attempts:
+                    yield f"{job.id} ran again, and no fault had harmed {start}"
+                attempts.add(start.attempt)
+
+
+def groups_kept_their_order_and_limit(seen):
+    grouped = (job for job in seen.jobs.values() if job.group)
+    for group, jobs in _grouped(grouped, lambda job: job.group).items():
+        spans, limit = seen.spans(jobs), json.decode(jobs[0].args)["limit"]
+        if (most := _most_at_once(spans)) > limit:
+            yield f"group {group} ran {most} jobs at once, and its limit is {limit}"
+        # Two workers that claim in order may start in either, so only a line of one shows it.
+        for (_, _, earlier), (_, _, later) in pairwise(spans if limit == 1 else ()):
+            if json.decode(earlier.args)["place"] > json.decode(later.args)["place"]:
+                yield f"group {group} ran {earlier.id} before {later.id}"
+
+
+def the_queue_kept_its_limits(seen):
+    jobs = [job for job in seen.jobs.values() if job.queue == rules.METERED]
+    if (most := _most_at_once(seen.spans(jobs))) > rules.LIMITS.concurrency:
+        yield f"{rules.METERED} ran {most} jobs at once"
+    window = rules.LIMITS.per * SECOND
+    claims = [(job.started_at, job.started_at + window) for job in jobs if job.started_at]
+    if (most := _most_at_once(claims)) > rules.LIMITS.rate:
+        yield f"{rules.METERED} gave {most} jobs within {rules.LIMITS.per} s"
+
+
+def a_unique_key_had_one_job_at_a_time(seen):
+    unique = (job for job in seen.jobs.values() if job.unique)
+    for key, jobs in _grouped(unique, lambda job: job.unique).items():
+        if _most_at_once(seen.spans(jobs)) > 1:
+            yield f"two jobs with the key {key} ran at once"
+
+
+def nothing_ran_before_its_time(seen):
+    for accepted in seen.accepted:
+        if any(start.at < accepted.due - _CLOCK_SLACK for start in seen.runs[accepted.job]):
+            yield f"{accepted.job} started before its delay was over"
+    ticks = [job.created_at / SECOND for job in seen.jobs.values() if job.queue == rules.TICKS]
+    if not ticks or len(ticks) > math.ceil((max(ticks) - min(ticks)) / rules.TICK) + 2:
+        yield f"the schedule fired {len(ticks)} times"
+
+
+def each_flow_ended_and_was_followed_up_once(seen):
+    follow_ups = Counter(job.cause for job in seen.jobs.values())
+    for flow in (job for job in seen.jobs.values() if job.kind != "task" and job.state.final):
+        states = [member.state for member in seen.members[flow.id]]
+        if len(states) != flow.size or (flow.state == "completed") != (
+            set(states) == {"completed"}
+        ):
+            yield f"flow {flow.id} is {flow.state}, and its members are {', '.join(states)}"
+        if flow.parent is None and follow_ups[flow.id] != 1:
+            yield f"flow {flow.id} was followed up {follow_ups[flow.id]} times"
+
+
+CHECKS = (
+    every_accepted_job_ended,
+    each_job_has_one_outcome,
+    each_rerun_has_a_cause,
+    groups_kept_their_order_and_limit,
+    the_queue_kept_its_limits,
+    a_unique_key_had_one_job_at_a_time,
+    nothing_ran_before_its_time,
+    each_flow_ended_and_was_followed_up_once,
+)
+
+
+def violations(seen):
+    """By the name of the check that found them."""
+    return {check.__name__: found for check in CHECKS if (found := list(check(seen)))}
+
+
+def _grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _most_at_once(spans):
+    steps = sorted(step for span in spans for step in ((span[0], 1), (span[1], -1)))
+    most = now = 0
+    for _, change in steps:
+        now += change
+        most = max(most, now)
+    return most

@@ -1,0 +1,86 @@
+"""What happened, as told outside the store. Times are `time.monotonic`, which processes share.
+
+Writers send lines down a named pipe, which a full disk does not stop, and the campaign files them.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import threading
+
+from msgspec import Struct, json
+
+
+class Event(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Accepted(Event):
+    """`enqueue` returned this id. The job must not start before `due`."""
+
+    job: str
+    due: float
+
+
+class Started(Event):
+    run: str
+    job: str
+    attempt: int
+    worker: str
+    pid: int
+    claimed: float
+    at: float
+
+
+class Ended(Event):
+    run: str
+    raised: bool
+    at: float
+
+
+class Fault(Event):
+    """It may have cost `workers` their leases, or the process `pid` its jobs."""
+
+    kind: str
+    began: float
+    ended: float
+    workers: list[str] = []
+    pid: int | None = None
+
+
+@functools.cache
+def _pipe(folder):
+    return os.open(os.path.join(folder, "ledger.pipe"), os.O_WRONLY)
+
+
+def write(folder, event):
+    os.write(_pipe(folder), json.encode(event) + b"\n")
+
+
+@contextlib.contextmanager
+def recording(folder):
+    """Every writer must have ended before the block does."""
+
+    def file_lines():
+        with (
+            open(folder / "ledger.pipe", "rb") as pipe,
+            open(folder / "ledger.jsonl", "wb") as file,
+        ):
+            shutil.copyfileobj(pipe, file)
+
+    os.mkfifo(folder / "ledger.pipe")
+    clerk = threading.Thread(target=file_lines, daemon=True)
+    clerk.start()
+    own_end = _pipe(folder)
+    try:
+        yield
+    finally:
+        os.close(own_end)
+        _pipe.cache_clear()
+        clerk.join()
+
+
+def read(folder):
+    decoder = json.Decoder(Accepted | Started | Ended | Fault)
+    return decoder.decode_lines((folder / "ledger.jsonl").read_bytes())

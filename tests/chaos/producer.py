@@ -1,0 +1,94 @@
+"""A process that enqueues its share of the jobs, as fast as the campaign allows."""
+
+import contextlib
+import itertools
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+from jobyard import App, Spec, StoreUnavailable, parallel, pipeline
+from tests.chaos import ledger, rules
+
+_BATCH = 100
+_GROUPS = 40
+_UNIQUE_KEYS = 30
+_JOBS_IN_A_FLOW = 9
+
+
+class Orders:
+    """Each kind of job, as (spec, its delay, how many jobs it surely makes)."""
+
+    def __init__(self, name, seed):
+        self._name = name
+        self._chance = random.Random(f"{seed}/{name}")
+        self._serials = itertools.count()
+
+    def next(self):
+        kinds = {self._plain: 72, self._grouped: 12, self._delayed: 7}
+        kinds |= {self._unique: 4, self._metered: 3, self._flow: 2}
+        (kind,) = self._chance.choices(list(kinds), list(kinds.values()))
+        spec, delay, size = kind()
+        return spec.using(id=f"{self._name}-{next(self._serials)}"), delay, size
+
+    def _job(self, **params):
+        pick = self._chance.choices
+        (task,) = pick(["in_loop", "in_thread", "in_process"], [85, 10, 5])
+        (seconds,) = pick([0, 0.02, 0.05 if task == "in_process" else 0.8], [88, 9, 3])
+        (fate,) = pick([None, "stumbles", "fails"], [94, 4, 2])
+        return Spec(task, {"seconds": seconds, "fate": fate} | params)
+
+    def _plain(self):
+        queue, priority = self._chance.choice(["default", "other"]), self._chance.randrange(2)
+        return self._job().using(queue=queue, priority=priority), 0, 1
+
+    def _grouped(self):
+        number = self._chance.randrange(_GROUPS)
+        limit = 1 if number % 4 else 2
+        job = self._job(place=next(self._serials), limit=limit)
+        options = {"group_limit": limit, "priority": self._chance.randrange(2)}
+        return job.using(group=f"{self._name}-{number}", **options), 0, 1
+
+    def _delayed(self):
+        delay = self._chance.uniform(0.1, 2)
+        return self._job().using(delay=delay), delay, 1
+
+    def _unique(self):
+        return self._job().using(unique=f"key-{self._chance.randrange(_UNIQUE_KEYS)}"), 0, 0
+
+    def _metered(self):
+        return self._job().using(queue=rules.METERED), 0, 1
+
+    def _flow(self):
+        middle = parallel(self._job(), self._job().using(queue="other"), self._job())
+        flow = pipeline(self._job(), middle, Spec("delegate"), self._job())
+        return flow.using(on_finish=Spec("in_loop")), 0, _JOBS_IN_A_FLOW
+
+
+def enqueue_patiently(app, specs):
+    """Their ids make it harmless to repeat."""
+    while True:
+        with contextlib.suppress(StoreUnavailable):
+            return app.enqueue_many(specs)
+        time.sleep(0.2)
+
+
+def main(name, seed, share):
+    folder = Path(os.environ["CHAOS_FOLDER"])
+    app, orders, made = App(namespace=os.environ["CHAOS_NAMESPACE"]), Orders(name, seed), 0
+    while made < share:
+        allowed = share * float(os.readlink(folder / "progress"))
+        batch = []
+        while made < allowed and len(batch) < _BATCH:
+            batch.append(orders.next())
+            made += batch[-1][2]
+        offered = time.monotonic()
+        jobs = enqueue_patiently(app, [spec for spec, _, _ in batch])
+        for job, (_, delay, _) in zip(jobs, batch, strict=True):
+            ledger.write(folder, ledger.Accepted(job.id, offered + delay if delay else 0))
+        time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,286 @@
+"""What only the MongoDB store has to get right."""
+
+import contextlib
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pymongo import MongoClient, WriteConcern, monitoring
+
+from jobyard import App, Spec, StoreUnavailable
+from jobyard.model import outcomes
+from jobyard.model.errors import ConfigurationError
+from jobyard.model.failures import ERRORS_KEPT, append_error, failure
+from jobyard.model.records import ClaimRequest, Standing
+from jobyard.model.times import DAY
+from jobyard.stores import open_store
+from jobyard.stores.mongodb import connection
+from jobyard.stores.mongodb.tables import MongoTables
+from tests.support.backends import running
+from tests.support.fleet import Fleet
+from tests.support.proxy import Proxy
+from tests.support.waiting import DEADLINE, wait_until
+
+pytestmark = pytest.mark.stores("mongodb")
+
+JOB = Spec("work")
+
+
+def claim(store, count=1, lease=DAY, token="worker:1"):
+    return store.claim(ClaimRequest(["default"], token, lease, count)).jobs
+
+
+class Commands(monitoring.CommandListener):
+    def __init__(self):
+        self.sent = []
+
+    def started(self, event):
+        self.sent.append(event.command)
+
+    def succeeded(self, event):
+        pass
+
+    failed = succeeded
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """What stores opened from now on send."""
+    listener = Commands()
+    monkeypatch.setitem(connection._SETTINGS, "event_listeners", [listener])
+    return listener.sent
+
+
+def test_round_trips_do_not_grow_with_a_plain_batch(commands, app):
+    def life_of(count):
+        commands.clear()
+        app.enqueue_many([JOB] * count)
+        jobs = claim(app.store, count)
+        assert app.store.heartbeat(jobs, DAY) == [Standing.HELD] * count
+        assert not app.store.settle([outcomes.completed(job, str(job.key)) for job in jobs])
+        return [next(iter(command)) for command in commands]
+
+    app.store.migrate()
+    assert life_of(1) == life_of(500)
+
+
+def test_the_url_cannot_weaken_a_commit(commands, url, namespace):
+    with contextlib.closing(App(f"{url}&w=1&journal=false", namespace=namespace)) as app:
+        app.enqueue(JOB)
+    (commit,) = [command for command in commands if "commitTransaction" in command]
+    assert commit["writeConcern"] == {"w": "majority", "j": True}
+
+
+def test_a_current_namespace_is_opened_without_a_write(commands, app, store):
+    app.store.migrate()
+    commands.clear()
+    store.stats()
+    assert {next(iter(command)) for command in commands} <= {"find", "aggregate"}
+
+
+def test_a_workers_turn_reads_no_finished_scheduled_or_blocked_jobs(app, backend):
+    app.enqueue_many([JOB] * 200)
+    app.store.settle([outcomes.completed(job, "1") for job in claim(app.store, 200)])
+    app.enqueue_many([JOB.using(delay=3600, expires=7200), JOB.using(group="g")] * 200)
+
+    def examined(client):
+        work = client.admin.command("serverStatus")["metrics"]["queryExecutor"]
+        return work["scanned"] + work["scannedObjects"]
+
+    with backend.client() as client:
+        before = examined(client)
+        app.enqueue(JOB)
+        jobs = claim(app.store, 5)
+        app.store.settle([outcomes.completed(job, "1") for job in jobs])
+        app.store.sweep(app.store.now())
+        app.store.stats()
+        assert len(jobs) == 2
+        assert examined(client) - before < 200
+
+
+def interrupted(monkeypatch, method, intruder):
+    """Have `intruder` commit in the middle of the next transaction, once `method` has read."""
+    read = getattr(MongoTables, method)
+
+    def read_and_yield(*arguments):
+        monkeypatch.setattr(MongoTables, method, read)
+        found = read(*arguments)
+        intruder()
+        return found
+
+    monkeypatch.setattr(MongoTables, method, read_and_yield)
+
+
+def test_a_rescue_that_read_a_lease_before_its_renewal_takes_nothing(app, store, monkeypatch):
+    job = app.enqueue(JOB)
+    held = claim(store, lease=0)
+    wait_until(lambda: store.sweep().lapsed)
+    interrupted(monkeypatch, "chore_rows", lambda: store.heartbeat(held, DAY))
+    assert store.sweep(store.now()).rescued == []
+    assert job.info().state == "running"
+
+
+def test_a_cancel_that_read_a_job_before_it_completed_is_refused(app, store, monkeypatch):
+    job = app.enqueue(JOB)
+    (held,) = claim(store)
+    interrupted(monkeypatch, "rows", lambda: store.settle([outcomes.completed(held, "1")]))
+    assert store.cancel([job.id]) == ["wrong_state"]
+    assert job.result(0) == 1
+
+
+def test_a_claim_that_read_a_job_before_another_took_it_takes_the_next(app, store, monkeypatch):
+    jobs, taken = app.enqueue_many([JOB] * 2), []
+    interrupted(monkeypatch, "ready", lambda: taken.extend(claim(store, token="other:1")))
+    assert [job.id for job in claim(store) + taken] == [jobs[1].id, jobs[0].id]
+    assert [job.info().worker for job in jobs] == ["other", "worker"]
+
+
+def test_a_transaction_whose_client_stopped_does_not_hold_the_namespace(app, store, monkeypatch):
+    has_lock, go_on = threading.Event(), threading.Event()
+    store.migrate()
+    interrupted(monkeypatch, "lock", lambda: (has_lock.set(), go_on.wait(DEADLINE)))
+    with ThreadPoolExecutor(1) as thread:
+        stopped = thread.submit(app.enqueue, JOB.using(group="g"))
+        assert has_lock.wait(DEADLINE)
+        try:
+            store.configure_queue("other", paused=True)
+        finally:
+            go_on.set()
+        assert stopped.result().info().state == "ready"
+
+
+def test_a_commit_whose_reply_was_lost_is_asked_after_and_not_repeated(
+    app, backend, url, namespace
+):
+    app.enqueue_many([JOB] * 3)
+    with (
+        Proxy(backend.port) as proxy,
+        contextlib.closing(open_store(proxy.url(url), namespace)) as distant,
+    ):
+        proxy.drop_reply(lambda request: b"commitTransaction" in request)
+        assert len(claim(distant)) == proxy.dropped == 1
+        proxy.drop_reply(lambda request: b"commitTransaction" in request, times=1000)
+        with pytest.raises(StoreUnavailable):
+            claim(distant, token="worker:2")
+    assert app.queue("default").stats().running == 2
+
+
+def test_a_job_larger_than_a_document_is_kept_whole(app, store, backend, namespace):
+    big = {"key": "x" * (4 * 2**20 - 100)}
+    follow_up = Spec("work", big)
+    job = app.enqueue(Spec("work", big, on_failure=follow_up, on_finish=follow_up))
+    (held,) = claim(store)
+    error, errors = failure("Error", "\x01" * 2000, "\x01" * 16_000), None
+    for _ in range(ERRORS_KEPT):
+        errors = append_error(errors, error.encode(), 0)
+    store._write(lambda tables: tables.update(["errors"], [(errors, held.key)]))
+    assert not store.settle([outcomes.failed(held, error)])
+    assert (job.info().params, len(job.info().errors)) == (big, ERRORS_KEPT)
+    assert [info.params == big for info in app.jobs(state="ready")] == [True, True]
+    assert job.remove()
+    with backend.client() as client:
+        assert client.jobs[f"{namespace}.texts"].count_documents({}) == 0
+
+
+def test_more_ids_than_one_command_holds(app, store):
+    job = app.enqueue(JOB)
+    ids = [f"{n:05}".ljust(255, "\N{SNOWMAN}") for n in range(23_000)]
+    assert [record.id for record in store.get([*ids, job.id])] == [job.id]
+
+
+def test_a_change_wakes_a_watcher_also_after_its_connection_was_cut(app, backend, url, namespace):
+    woken = threading.Event()
+    with (
+        Proxy(backend.port) as proxy,
+        contextlib.closing(open_store(proxy.url(url), namespace)) as distant,
+    ):
+        stop = distant.watch(woken.set)
+        assert woken.wait(DEADLINE)
+        for act in (lambda: app.enqueue(JOB), proxy.cut, lambda: app.enqueue(JOB)):
+            woken.clear()
+            act()
+            assert woken.wait(DEADLINE)
+        stop()
+
+
+def test_a_forked_child_and_its_parent_both_go_on(app):
+    app.enqueue(JOB)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (app.enqueue(JOB), app.close())
+    )
+    child.start()
+    app.enqueue(JOB)
+    child.join(DEADLINE)
+    app.enqueue(JOB)
+    assert (child.exitcode, app.queue("default").stats().ready) == (0, 4)
+
+
+def test_diagnosis_of_a_healthy_server(store):
+    findings = {finding.subject: finding for finding in store.diagnose()}
+    assert findings["server"].detail.startswith("MongoDB ")
+    assert "only member" in findings["durability"].detail
+    assert not any(finding.cure for finding in findings.values())
+
+
+def test_a_wrong_password_is_named_and_not_shown(url):
+    with (
+        contextlib.closing(open_store(url.replace("//", "//someone:hunter2@"))) as store,
+        pytest.raises(ConfigurationError, match="Authentication failed") as raised,
+    ):
+        store.now()
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("mongodb://someone:hun/ter2@127.0.0.1:{port}", "percent-encoded"),
+        ("mongodb+srv://127.0.0.1:{port}", "port"),
+    ],
+)
+def test_an_unusable_url_is_named(backend, address, cause):
+    with pytest.raises(ConfigurationError, match=cause) as raised:
+        open_store(address.format(port=backend.port)).now()
+    assert "ter2" not in str(raised.value)
+
+
+def test_a_server_that_is_no_replica_set_is_refused_with_the_cure(store_name):
+    with running(store_name, replica_set=False) as backend:
+        with (
+            contextlib.closing(App(backend.url_for("jobyard"))) as app,
+            pytest.raises(ConfigurationError, match="--replSet"),
+        ):
+            app.enqueue(JOB)
+        with backend.client() as client:
+            assert client.jobs.list_collection_names() == []
+
+
+@pytest.mark.timeout(400)
+def test_a_failover_loses_nothing_and_the_worker_follows(store_name, namespace, tmp_path):
+    with contextlib.ExitStack() as stack:
+        members = [stack.enter_context(running(store_name, initiate=False)) for _ in range(3)]
+        hosts = [f"127.0.0.1:{member.port}" for member in members]
+        config = {"_id": "rs", "members": [{"_id": n, "host": h} for n, h in enumerate(hosts)]}
+        with members[0].client() as client:
+            client.admin.command("replSetInitiate", config)
+        url = f"mongodb://{','.join(hosts)}/jobs?replicaSet=rs"
+        client = stack.enter_context(MongoClient(url, serverSelectionTimeoutMS=120_000))
+        client.jobs.probe.with_options(write_concern=WriteConcern(w=3)).insert_one({})
+        fleet = stack.enter_context(Fleet(url, namespace, tmp_path))
+        fleet.start()
+        running_job = fleet.enqueue("awork", {"key": "running", "gate": "end"})
+        fleet.wait_for_start(running_job)
+        waiting = fleet.enqueue("awork", queue="unserved")
+
+        next(member for member in members if member.port == client.primary[1]).stop()
+        fleet.open_gate("end")
+
+        def has_completed():
+            with contextlib.suppress(StoreUnavailable):
+                return running_job.info().state == "completed"
+
+        wait_until(has_completed, deadline=120)
+        assert waiting.info().state == "ready"
+        assert fleet.enqueue("awork", {"key": "new"}).result(DEADLINE) == "new"
+        assert fleet.keys() == ["running", "new"]
