@@ -139,7 +139,8 @@ class Pool:
 
 
 def _send(connection: Connection, command: tuple[bytes, ...]) -> bytes:
-    connection.send_packed_command([pack_command(command)], False)  # type: ignore[no-untyped-call]
+    packed = pack_command(command)  # type: ignore[arg-type]
+    connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
     reply: bytes = connection.read_response()
     return reply
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 WAKE_CHANNEL = "wake-ups"
 
 COMMANDS = {
-    **dict.fromkeys(["TIME"], 0),
+    "TIME": 0,
     **dict.fromkeys(["EXISTS", "UNLINK", "HGETALL", "HVALS", "ZCARD"], 1),
     **dict.fromkeys(["HGET", "HMGET", "HDEL", "HEXISTS", "ZREM", "ZSCAN"], 2),
     **dict.fromkeys(["HSET", "HSETNX", "HINCRBY", "ZADD", "ZCOUNT", "ZRANGE"], 3),
@@ -46,7 +46,7 @@ _CONSTANTS: dict[str, object] = {
     **{f"STANDING_{one.name}": one for one in Standing},
     **_from(times, "SECOND MINUTE DAY"),
     **_from(contract, "LOOKAHEAD LARGE_ARGS STEP HISTORY"),
-    **_from(failures, "ERRORS_KEPT MAX_RESCUES RESCUE_SPREAD EXPIRED WORKER_LOST FLOW_FAILED"),
+    **_from(failures, "ERRORS_KEPT MAX_RESCUES EXPIRED WORKER_LOST FLOW_FAILED"),
     **_from(rows, "DORMANT HOLDING WAITING CANCEL REMOVE STARTING CANCELLING REVIVING"),
     "WINDOW_SLICES": limits._WINDOW_SLICES,
     "DEFAULT_PER": limits.Limits().per,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import json
 from redis.connection import Connection
 
+from jobyard.model import failures
 from jobyard.model.limits import Limits, LimitValues
 from jobyard.model.records import (
     Claim,
@@ -134,7 +135,10 @@ class RedisStore(contract.Store):
                 (cursor,) = self._run(_ABANDON, token, queue, cursor)
 
     def sweep(self, rescue_before: int | None = None) -> Swept:
-        return Swept(*self._run(_SWEEP, rescue_before, True))
+        return self._sweep(rescue_before, prunes=True)
+
+    def _sweep(self, rescue_before: int | None, *, prunes: bool) -> Swept:
+        return Swept(*self._run(_SWEEP, rescue_before, failures.RESCUE_SPREAD, prunes))
 
     # Control by hand
 
@@ -153,7 +157,7 @@ class RedisStore(contract.Store):
             verdicts, more, removed = self._run(_CONTROL, action, ids[start : start + _BATCH])
             all_verdicts += verdicts
             while more:  # There may be no worker to finish the cascade.
-                more = Swept(*self._run(_SWEEP, None, False)).more
+                more = self._sweep(None, prunes=False).more
             while removed:
                 (removed,) = self._run(_PURGE, removed)
         return all_verdicts

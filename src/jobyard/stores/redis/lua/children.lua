@@ -2,4 +2,5 @@
 
 local parent, start, limit = arguments()
 
-return reply(records_of(call('ZRANGE', 'members:' .. parent, digits(start), digits(start + limit - 1))))
+local keys = call('ZRANGE', 'members:' .. parent, digits(start), digits(start + limit - 1))
+return reply(records_of(keys))

@@ -74,13 +74,28 @@ local function by_turns(first, second, limit)
   return merged
 end
 
+-- Up to the last of the most urgent grouped jobs.
+local function cut_to_first_round(jobs)
+  local last
+  for i, row in ipairs(jobs.rows) do
+    if row.group and (not last or row.priority == jobs.rows[last].priority) then last = i end
+  end
+  for i = #jobs.keys, (last or #jobs.keys) + 1, -1 do jobs.keys[i] = nil end
+end
+
+-- Starting a job of a wide group admits the next, which may go before the rest. Such a queue is
+-- served in rounds, which read little more than they take.
 local function candidates(queue, limit, strict)
   local passed_tasks = strict and {} or skipped
-  local plain = first_ready(queue, false, limit, passed_tasks)
   local grouped = first_ready(queue, true, limit, passed_tasks)
   local has_grouped = #grouped.keys > 0
-  if plain_first[queue] then return by_turns(plain, grouped, limit), has_grouped end
-  return by_turns(grouped, plain, limit), has_grouped
+  local wide = has_grouped and call('EXISTS', 'wide:' .. queue) == 1
+  if wide then limit = math.min(limit, 2 * #grouped.keys + 16) end
+  local first, second = grouped, first_ready(queue, false, limit, passed_tasks)
+  if plain_first[queue] then first, second = second, first end
+  local jobs = by_turns(first, second, limit)
+  if wide then cut_to_first_round(jobs) end
+  return jobs, has_grouped, wide
 end
 
 local function start_bunch(row)
@@ -109,19 +124,19 @@ local function start_jobs(jobs, slots)
 end
 
 local function take(queue, slots, room, strict)
-  local taken = 0
+  local taken, takes_turns = 0, false
   while taken < room do
-    local jobs, has_grouped = candidates(queue, room - taken, strict)
+    local jobs, has_grouped, wide = candidates(queue, room - taken, strict)
     local started = start_jobs(jobs, slots - taken)
-    taken = taken + started
-    if started == 0 or not has_grouped then break end
-    plain_first[queue] = jobs.rows[started].group ~= nil
-    append(turns, { queue, plain_first[queue] })
-    if call('EXISTS', 'wide:' .. queue) == 0 then break end
+    if started == 0 then break end
+    taken, takes_turns = taken + started, takes_turns or has_grouped
+    if takes_turns then plain_first[queue] = jobs.rows[started].group ~= nil end
+    if not wide then break end
     for i = 1, started do note_group(jobs.rows[i]) end
-    if admit() == 0 then break end
+    admit()
     ledger.flush()
   end
+  if takes_turns then append(turns, { queue, plain_first[queue] }) end
   return taken
 end
 
@@ -141,10 +156,8 @@ local function serve(queue)
 end
 
 for _, queue in ipairs(queues) do
-  if call('EXISTS', 'lanes:' .. queue) == 1 and call('HGET', 'settings:' .. queue, 'paused') ~= 'true'
-  then
-    serve(queue)
-  end
+  local has_jobs = call('EXISTS', 'lanes:' .. queue) == 1
+  if has_jobs and call('HGET', 'settings:' .. queue, 'paused') ~= 'true' then serve(queue) end
 end
 ledger.close()
 

@@ -6,7 +6,8 @@ local only, states = arguments()
 local function longest_wait(queue)
   local keys, longest = {}, nil
   for _, lane in ipairs(members_of('lanes:' .. queue)) do
-    if tonumber(lane) then append(keys, call('ZRANGE', 'ready:' .. queue .. ':' .. lane, 0, 0)[1]) end
+    local index = 'ready:' .. queue .. ':' .. lane
+    if lane ~= 'grouped' then append(keys, call('ZRANGE', index, 0, 0)[1]) end
   end
   for _, lane in ipairs(members_of('turns:' .. queue)) do
     append(keys, key_of_member(call('ZRANGE', 'turn:' .. queue .. ':' .. lane, 0, 0)[1]))

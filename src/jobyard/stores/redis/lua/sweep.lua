@@ -1,7 +1,7 @@
 -- needs: flows purging
 -- One bounded step of each chore.
 
-local rescue_before, prunes = arguments()
+local rescue_before, rescue_spread, prunes = arguments()
 
 local function lapsed_before(instant, limit)
   local keys = {}
@@ -50,7 +50,7 @@ local rescued = {}
 
 for _, row in ipairs(expired) do fail(row, EXPIRED) end
 for i, row in ipairs(lapsed) do
-  rescue(row)
+  rescue(row, rescue_spread)
   rescued[i] = row.id
 end
 for _, row in ipairs(due) do

@@ -90,12 +90,12 @@ local function hand_back(row)
   ledger.touch(row)
 end
 
-local function rescue(row)
+local function rescue(row, spread)
   row.rescues = row.rescues + 1
   if row.stop > 0 then return finish(row, CANCELLED) end
   row.careful = true
   if row.rescues >= MAX_RESCUES then return fail(row, WORKER_LOST) end
-  postpone(row, tonumber(string.sub(noise(row), 1, 7), 16) % RESCUE_SPREAD)
+  postpone(row, tonumber(string.sub(noise(row), 1, 7), 16) % spread)
 end
 
 -- The row must be unfinished.

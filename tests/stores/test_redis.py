@@ -1,0 +1,315 @@
+"""What is particular to one Redis server: its settings, users, TLS, memory and URLs."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import redis
+
+import jobyard.stores.redis
+from jobyard import Spec, StoreUnavailable, parallel, pipeline
+from jobyard.model import outcomes
+from jobyard.model.errors import ConfigurationError
+from jobyard.model.records import Retention
+from jobyard.stores import open_store
+from jobyard.stores.redis.address import parse_address
+from jobyard.stores.redis.scripts import COMMANDS
+from tests.support.backends import running
+from tests.support.driver import HOUR, Driver, specs
+from tests.support.fleet import Fleet
+from tests.support.processes import free_port, missing
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.stores("redis")
+
+
+@pytest.fixture
+def drive(namespace, store_name):
+    """`drive(url)` gives a driver of the store there."""
+    with contextlib.ExitStack() as stack:
+
+        def open_driver(url, retention=None):
+            store = open_store(url, namespace, retention)
+            return Driver(stack.enter_context(contextlib.closing(store)))
+
+        yield open_driver
+
+
+@pytest.fixture
+def own_fleet(own_backend, namespace, tmp_path):
+    with Fleet(own_backend.url_for(namespace), namespace, tmp_path) as fleet:
+        yield fleet
+
+
+def problems(store):
+    return {finding.subject: finding.cure for finding in store.diagnose() if finding.cure}
+
+
+def run_a_flow(yard):
+    yard.add(pipeline(Spec("first", group="g"), parallel(Spec("last", label="l"))))
+    assert yard.drain() == [["first"], ["last"]]
+
+
+def assert_wakes(yard):
+    woken = threading.Event()
+    stop = yard.store.watch(woken.set)
+    try:
+        wait_until(woken.is_set, "the subscription")
+        woken.clear()
+        yard.add(Spec("waker", queue="unserved"))
+        wait_until(woken.is_set, "a wake-up")
+    finally:
+        stop()
+
+
+@pytest.mark.parametrize(
+    ("settings", "query", "cure"),
+    [
+        ({"appendonly": "no"}, "", "appendonly yes"),
+        ({"maxmemory_policy": "allkeys-lru"}, "", "maxmemory-policy noeviction"),
+        ({"maxmemory_policy": "allkeys-random"}, "?volatile=true", "maxmemory-policy noeviction"),
+    ],
+)
+def test_a_server_that_would_lose_jobs_is_refused_even_without_config(drive, settings, query, cure):
+    with running("redis", rename_command="CONFIG hidden", **settings) as server:
+        with pytest.raises(ConfigurationError, match=cure):
+            drive(server.url_for("") + query).add(Spec("a"))
+        assert server.admin.dbsize() == 0
+
+
+def test_volatile_accepts_a_server_with_no_file(drive):
+    with running("redis", appendonly="no") as server:
+        yard = drive(server.url_for("") + "?volatile=true")
+        run_a_flow(yard)
+        assert problems(yard.store) == {}
+        assert list(problems(drive(server.url_for("")).store)) == ["durability"]
+
+
+def test_a_replica_stands_in_for_the_file_but_takes_no_jobs(drive):
+    with (
+        running("redis", appendonly="no", repl_diskless_sync_delay=0) as primary,
+        running("redis", appendonly="no", replicaof=f"127.0.0.1 {primary.port}") as replica,
+    ):
+        wait_until(lambda: replica.admin.info()["master_link_status"] == "up")
+        with pytest.raises(StoreUnavailable, match=r"(?i)read.?only"):
+            drive(replica.url_for("")).add(Spec("a"))
+        run_a_flow(drive(primary.url_for("")))
+
+
+def test_no_key_has_a_time_to_live_for_a_volatile_policy_to_evict(drive):
+    with running("redis", maxmemory_policy="volatile-lru") as server:
+        yard = drive(server.url_for(""))
+        run_a_flow(yard)
+        yard.store.init_counter("pages", 2)
+        yard.store.announce("worker", "{}", 10**9)
+        assert server.admin.info("keyspace")["db0"]["expires"] == 0
+        assert problems(yard.store) == {}
+
+        server.admin.config_set("maxmemory-policy", "allkeys-lfu")
+        assert "noeviction" in problems(yard.store)["eviction"]
+
+
+def test_a_full_server_refuses_jobs_while_workers_drain_and_prune(own_backend, own_fleet):
+    fleet = own_fleet
+    jobs = fleet.app.enqueue_many([Spec("work", {"key": "x" * 100_000})] * 100)
+    own_backend.admin.config_set("maxmemory", 8_000_000)
+
+    for spec in (Spec("work"), Spec("work", group="g")):
+        with pytest.raises(StoreUnavailable, match="is full"):
+            fleet.app.enqueue(spec)
+    assert fleet.app.queue("default").stats().unfinished == len(jobs)
+    assert "maxmemory" in problems(fleet.app.store)["memory"]
+
+    fleet.start(SAMPLE_KEEP="0")
+    fleet.wait_for_workers(1)
+    wait_until(lambda: not fleet.app.store.stats(), "every job to be run and pruned")
+    assert len(fleet.events("end")) == len(jobs)
+    wait_until(lambda: not problems(fleet.app.store), "the memory to be freed")
+    fleet.wait_for_start(fleet.enqueue("work"))
+
+
+def test_jobs_that_are_gone_leave_nothing_behind(drive, backend, url, namespace):
+    yard = drive(url, Retention(0, 0))
+    yard.add(*specs("abc"), *specs("de", group="g", group_limit=2, priority=3, label="l"))
+    yard.add(Spec("f", unique="u", expires=HOUR, on_finish=Spec("after")), Spec("g", delay=HOUR))
+    yard.add(pipeline(Spec("h"), parallel(specs("ij"))))
+    yard.claim()
+    yard.fail("a")
+    yard.complete(*"bcdefh")
+    yard.remove("b", "g")
+    yard.drain()
+    yard.sweep()
+
+    names = {name.decode().split(":")[2] for name in backend.names(namespace)}
+    assert names == {"meta", "history", "stale"}
+
+
+def test_plain_jobs_cost_commands_by_the_batch(drive, own_backend):
+    def commands_for(count):
+        own_backend.admin.config_resetstat()
+        yard.add(*[Spec("plain")] * count)
+        yard.settle(*(outcomes.completed(job, "1") for job in yard.ask(count).jobs))
+        return own_backend.admin.info("stats")["total_commands_processed"]
+
+    yard = drive(own_backend.url_for(""))
+    commands_for(1)
+    assert commands_for(1500) == commands_for(2)
+
+
+def test_batches_larger_than_lua_can_unpack(drive, url):
+    yard = drive(url, Retention(0, 0))
+    ids = yard.add(*[Spec("plain")] * 9000)
+    jobs = yard.ask(9000).jobs
+    assert [job.id for job in jobs] == ids
+    yard.settle(*(outcomes.completed(job, "1") for job in jobs))
+    assert yard.counts() == {"completed": 9000}
+    yard.sweep()
+    assert yard.counts() == {}
+
+
+def test_scripts_are_sent_again_when_the_server_forgets_them(drive, backend, url):
+    yard = drive(url)
+    yard.add(Spec("a"))
+    backend.admin.script_flush()
+    yard.add(Spec("b"))
+    assert yard.claim() == ["a", "b"]
+
+
+def test_a_claim_whose_reply_is_lost_is_not_repeated(drive, backend, url):
+    with Proxy(backend.port) as proxy:
+        yard = drive(proxy.url(url))
+        yard.add(*specs("abc"))
+        assert yard.claim(1) == ["a"]
+        proxy.drop_reply()
+        with pytest.raises(StoreUnavailable):
+            yard.claim(1)
+        assert yard.states(*"abc") == "running running ready"
+
+
+def test_wake_ups_outlive_their_connection(drive, own_backend):
+    yard, woken = drive(own_backend.url_for("")), threading.Semaphore(0)
+    stop = yard.store.watch(woken.release)
+    try:
+        assert woken.acquire(timeout=60)
+        assert own_backend.admin.client_kill_filter(_type="pubsub") == 1
+        assert woken.acquire(timeout=60)
+        yard.add(Spec("a"))
+        assert woken.acquire(timeout=60)
+    finally:
+        stop()
+    wait_until(lambda: not own_backend.admin.client_list("pubsub"), "the subscription to end")
+
+
+@pytest.fixture
+def user_with(backend, namespace):
+    """`user_with(rules)` gives the URL of a user who may touch only the namespace."""
+
+    def make(*rules):
+        setup = ["reset", "on", ">p@ss/word", f"~jobyard:{{{namespace}}}:*", *rules]
+        backend.admin.execute_command("ACL", "SETUSER", namespace, *setup)
+        return backend.url_for(namespace).replace("//", f"//{namespace}:p%40ss%2Fword@")
+
+    yield make
+    backend.admin.acl_deluser(namespace)
+    backend.drop(namespace)
+
+
+def test_the_documented_user_can_do_everything(drive, user_with, namespace):
+    page = Path(__file__).parents[2].joinpath("docs/stores/redis.md").read_text()
+    rules = re.search(r"ACL SETUSER \S+ on \S+ (.*)", page)[1]
+    yard = drive(user_with(*rules.replace("{jobyard}", f"{{{namespace}}}").split()))
+    run_a_flow(yard)
+    assert_wakes(yard)
+    assert problems(yard.store) == {}
+
+
+def test_a_user_with_no_channel_works_by_polling(drive, user_with):
+    yard = drive(user_with("+@all"))
+    run_a_flow(yard)
+    assert list(problems(yard.store)) == ["wake-ups"]
+
+
+@pytest.mark.parametrize("command", ["zrem", "info"])
+def test_a_user_who_lacks_a_command_is_refused_before_any_write(
+    drive, user_with, backend, namespace, command
+):
+    with pytest.raises(ConfigurationError, match=rf"\+{command}"):
+        drive(user_with("+@all", f"-{command}")).add(Spec("a"))
+    assert backend.names(namespace) == []
+
+
+def test_the_commands_that_are_checked_are_those_that_scripts_use():
+    scripts = Path(jobyard.stores.redis.__file__).parent.rglob("*.lua")
+    words = {word for path in scripts for word in re.findall(r"'([A-Z]{4,})'", path.read_text())}
+    assert words - {"LIMIT", "COUNT", "WITHSCORES", "SPUBLISH"} == set(COMMANDS)
+
+
+def test_a_wrong_password_is_named_but_not_shown(drive, user_with):
+    with pytest.raises(StoreUnavailable, match="password") as raised:
+        drive(user_with("+@all").replace("p%40ss", "mistyped")).add(Spec("a"))
+    assert "mistyped" not in str(raised.value)
+
+
+def test_tls_checks_the_server_and_shows_a_certificate(drive, tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    openssl = shutil.which("openssl") or missing("openssl")
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([openssl, *command.split(), *names, *files], check=True, capture_output=True)
+    tls = {"tls_cert_file": certificate, "tls_key_file": key, "tls_ca_cert_file": certificate}
+
+    with running("redis", tls_port=port, **tls):
+        url = f"rediss://127.0.0.1:{port}?ssl_certfile={certificate}&ssl_keyfile={key}"
+        with pytest.raises(StoreUnavailable, match="certificate verify failed"):
+            drive(url).add(Spec("a"))
+        trusting = f"{url}&ssl_ca_certs={certificate}"
+        with pytest.raises(StoreUnavailable, match="certificate verify failed"):
+            drive(trusting.replace("127.0.0.1", "localhost")).add(Spec("a"))
+
+        yard = drive(trusting)
+        run_a_flow(yard)
+        assert_wakes(yard)
+
+
+def test_a_database_number_is_honoured(drive, backend, url):
+    drive(url.removesuffix("/0") + "/5").add(Spec("a"))
+    assert drive(url).counts() == {}
+    with redis.Redis("127.0.0.1", backend.port, db=5) as other:
+        assert other.dbsize() > 0
+        other.flushdb()
+
+
+def test_urls_are_read_as_people_write_them():
+    assert parse_address("redis://").nodes == [("localhost", 6379)]
+    assert parse_address("redis://[::1]:7000,b/").nodes == [("::1", 7000), ("b", 6379)]
+    assert parse_address("redis://:p@ss@host?db=2").options["password"] == "p@ss"
+    assert parse_address("rediss://h?ssl_cert_reqs=CERT_NONE").options["ssl_cert_reqs"] == "none"
+    sentinel = parse_address("rediss+sentinel://u:p@a,b:1/main/3?sentinel_password=s")
+    assert (sentinel.nodes, sentinel.service) == ([("a", 26379), ("b", 1)], "main")
+    assert (sentinel.tls, sentinel.options["db"]) == (True, 3)
+    assert sentinel.sentinel_options["password"] == "s"
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("redis://user:hunter2/x@host", "%2F"),
+        ("redis://user:hunter2?x@host", "%3F"),
+        ("redis://host:99999", "HOST"),
+        ("redis://host/one", "DB"),
+        ("redis+sentinel://host", "SERVICE"),
+        ("redis://host?volatil=true", "did you mean 'volatile'"),
+        ("redis://host?volatile=perhaps", "true or false"),
+        ("redis://host?ssl_ca_certs=ca.pem", "rediss://"),
+    ],
+)
+def test_a_bad_url_is_refused_with_its_cause(given, cause):
+    with pytest.raises(ConfigurationError, match=cause) as raised:
+        open_store(given)
+    assert "hunter2" not in str(raised.value)
