@@ -1,6 +1,6 @@
 """Record the status, headers and timing of each URL in a file.
 
-    jobyard map examples.crawler:fetch -i urls.txt -o results.jsonl -n 32 --threads
+    jobyard map examples.crawler:fetch -i urls.txt -o results.jsonl -n 32
 
 Any answer is a result, a 404 or a redirect too. No answer is a failure, and is tried again.
 """

@@ -51,7 +51,7 @@ def test_a_file_that_changes_under_the_run_is_an_error(tmp_path):
     ("function", "lines", "results"),
     [
         ("echo", '007\n"a"\nnull', ["007", '"a"', "null"]),
-        ("square", "007\n+3\n1.5\n1,000", [49, 9, None, None]),
+        ("square", "007\n+3.0\n1.5\n1.000", [49, 9, None, None]),
         ("halve", "3\n1e3\nnan", [1.5, 500, None]),
         ("weekday", "2024-02-29\n01/02/2024", [{"day": "2024-02-29", "weekday": 3}, None]),
         ("total", "[1, 2]\n[true]", [3, None]),
@@ -78,7 +78,7 @@ def test_a_bad_line_fails_only_its_item(mapper):
 
 def test_json_lines_give_named_arguments(mapper):
     lines = [
-        '{"times": 2, "word": "ab"}',
+        '{"times": 2.0, "word": "ab"}',
         "",
         '{"word": "ab"}',
         '{"word": "ab", "times": "2"}',

@@ -33,11 +33,19 @@ def item_parameter(function: Function, advice: str) -> str:
 
 def object_reader(signature: Signature) -> Reader:
     """Each line is a JSON object of named arguments."""
+    whole = {name for name, kind in signature.parameter_types.items() if kind in (int, int | None)}
 
     def read(line: str) -> str:
         if not line.startswith("{"):
-            raise InvalidJob("expected a JSON object of arguments")
-        return _checked(signature, Raw(line))
+            raise InvalidJob("expected JSON Lines: one object of arguments on each line")
+        try:
+            return _checked(signature, Raw(line))
+        except InvalidJob as error:
+            try:
+                given = json.decode(line)
+            except codec.CODEC_ERRORS:
+                raise error from None
+        return _checked(signature, given | {name: _whole(given[name]) for name in whole & {*given}})
 
     return read
 
@@ -78,6 +86,12 @@ def _checked(signature: Signature, arguments: Any) -> str:
     return args
 
 
+def _whole(value: Any) -> Any:
+    """Spreadsheets and data frames write 2 as 2.0."""
+    is_exact = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_exact else value
+
+
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
@@ -87,7 +101,7 @@ def _finite(text: str) -> float:
 _PARSERS: list[tuple[Any, Callable[[str], Any]]] = [
     (Any, str),
     (str, str),
-    (int, int),
+    (int, lambda text: int(text.removesuffix(".0"))),
     (float, _finite),
     (bytes, str.encode),
     (bool, lambda text: msgspec.convert(text, bool, strict=False)),

@@ -99,7 +99,7 @@ def build_app(function: Function, options: Options) -> App:
 
 
 def is_async(function: Function) -> bool:
-    plain = function.definition.function if isinstance(function, Task) else function
+    plain = inspect.unwrap(function) if isinstance(function, Task) else function
     return inspect.iscoroutinefunction(plain)
 
 

@@ -143,8 +143,8 @@ def _carry_out(run: FileRun) -> int:
         is_complete = run.run()
     counts = run.counts()
     _say(_summary(before, counts, time.monotonic() - began))
-    for number, line in enumerate(run.engine.first_failure):
-        _say(f"    {line}" if number else f"the first failure was {line}")
+    for place, line in enumerate(run.engine.first_failure):
+        _say(f"    {line}" if place else f"the first failure was {line}")
     if not is_complete:
         _say("stopped early" + "; run the same command to carry on" * run.output.can_resume)
         return 128 + signals[0]
