@@ -1,0 +1,82 @@
+"""Completed and failed jobs over time."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jobyard.model.records import Endings
+from jobyard.model.states import State
+from jobyard.model.times import DAY, MINUTE
+from jobyard.stores.contract import Store
+
+HOUR = 60 * MINUTE
+
+_STILL_CHANGING = 2 * MINUTE
+
+
+class History:
+    """A day of `Store.history`. Past minutes never change, so a refresh reads only the last few."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._store: Store | None = None
+        self._read_at = 0
+        self._endings: list[Endings] = []
+
+    def read(self, store: Store, now: int) -> list[Endings]:
+        with self._lock:
+            known, read_at = (self._endings, self._read_at) if store is self._store else ([], 0)
+        since = max(now - DAY, min(read_at, now) - _STILL_CHANGING) // MINUTE * MINUTE
+        endings = [one for one in known if now - DAY <= one.minute < since] + store.history(since)
+        with self._lock:
+            self._store, self._endings, self._read_at = store, endings, now
+        return endings
+
+
+@dataclass
+class Bar:
+    start: int
+    completed: int = 0
+    failed: int = 0
+
+
+class Chart:
+    def __init__(self, endings: Iterable[Endings], now: int, span: int, step: int) -> None:
+        first = now // step * step + step - span
+        self.step = step
+        self.bars = [Bar(start) for start in range(first, first + span, step)]
+        for one in endings:
+            if first <= one.minute < first + span:
+                bar = self.bars[(one.minute - first) // step]
+                if one.state is State.COMPLETED:
+                    bar.completed += one.count
+                elif one.state is State.FAILED:
+                    bar.failed += one.count
+        self.completed = sum(bar.completed for bar in self.bars)
+        self.failed = sum(bar.failed for bar in self.bars)
+        self.top = _round_up(max(bar.completed + bar.failed for bar in self.bars))
+
+    def height(self, count: int) -> float:
+        """Of 100. One failure among millions must still show."""
+        return round(max(1.5, 100 * count / self.top), 2) if count else 0
+
+
+def hour_and_day(endings: list[Endings], now: int) -> tuple[Chart, Chart]:
+    return Chart(endings, now, HOUR, MINUTE), Chart(endings, now, DAY, 30 * MINUTE)
+
+
+def sparklines(endings: list[Endings], now: int) -> dict[str, Chart]:
+    """The last hour of each queue that was busy in it."""
+    by_queue = defaultdict(list)
+    for one in endings:
+        if one.minute > now - HOUR:
+            by_queue[one.queue].append(one)
+    return {queue: Chart(own, now, HOUR, 3 * MINUTE) for queue, own in by_queue.items()}
+
+
+def _round_up(count: int) -> int:
+    """To a number whose half is round too."""
+    unit = 10 ** (len(str(count)) - 1)
+    tops = (2, 3, 4, 6, 8, 10) if unit > 1 else (2, 4, 6, 8, 10)
+    return next(int(top * unit) for top in tops if top * unit >= count)

@@ -1,0 +1,100 @@
+"""Which jobs a page is about, and reading them within bounds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from jobyard.client.client import states_of
+from jobyard.model import names
+from jobyard.model.errors import InvalidJob
+from jobyard.model.failures import JobError, decode_errors
+from jobyard.model.records import Query, Record
+from jobyard.model.states import State
+from jobyard.model.times import SECOND
+from jobyard.stores.contract import Store
+
+MOST_SCANNED = 2000
+
+_PAGE = 50
+_LARGEST_PAGE = 200
+_MOST_BYTES = 32 * 2**20
+_NAMES = ("queue", "task", "group", "label", "parent")
+_FILTERS = ("state", *_NAMES, "error", "within")
+
+
+class Selection(Struct, frozen=True):
+    given: dict[str, str]
+    """The filters as they stand in a URL."""
+    query: Query
+
+    @classmethod
+    def of(cls, asked: Mapping[str, str], now: int) -> "Selection":
+        given = {name: asked[name] for name in _FILTERS if asked.get(name)}
+        within = whole_number(given, "within")
+        query = Query(
+            states=states_of(given.get("state")),
+            since=within and max(0, now - within * SECOND),
+            **{name: names.key(name, given[name]) for name in _NAMES if name in given},
+        )
+        return cls(given, query)
+
+    def narrowed(self, states: Sequence[State], until: int) -> "Selection | None":
+        """To these states and to jobs made before `until`, or None if that leaves no state."""
+        left = [state for state in self.query.states or states if state in states]
+        query = structs.replace(self.query, states=left, until=until)
+        return Selection(self.given, query) if left else None
+
+    def scan(self, store: Store, cursor: int | None, most: int = MOST_SCANNED) -> "Scan":
+        return Scan(store, self.query, cursor, most, self.given.get("error"))
+
+
+class Scan:
+    """The newest jobs that match, until `most` were found or enough work was done for one page.
+
+    Afterwards `cursor` is where to go on, or None if that was all.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        query: Query,
+        cursor: int | None = None,
+        most: int = MOST_SCANNED,
+        error_type: str | None = None,
+    ) -> None:
+        self._store, self._query, self._most, self._error_type = store, query, most, error_type
+        self.cursor = cursor
+
+    def __iter__(self) -> Iterator[Record]:
+        found = asked = size = 0
+        limit = min(_PAGE, self._most)  # Small at first: a job may hold megabytes.
+        while asked < MOST_SCANNED and size < _MOST_BYTES:
+            page = self._store.find(self._query, self.cursor, limit)
+            asked += limit
+            for record in page.records:
+                size += len(record.args) + len(record.result or "") + len(record.errors or "")
+                if self._error_type is None or _error_type(record) == self._error_type:
+                    yield record
+                    if (found := found + 1) == self._most:
+                        self.cursor = page.cursor if record is page.records[-1] else record.key
+                        return
+            self.cursor = page.cursor
+            if page.cursor is None:
+                return
+            limit = min(_LARGEST_PAGE, MOST_SCANNED - asked)
+
+
+def last_error(record: Record) -> JobError | None:
+    return decode_errors(record.errors.rpartition("\n")[2])[0] if record.errors else None
+
+
+def _error_type(record: Record) -> str | None:
+    error = last_error(record)
+    return error.type if error else None
+
+
+def whole_number(given: Mapping[str, str], name: str) -> int | None:
+    text = given.get(name, "")
+    if text and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InvalidJob(f"{name} must be a whole number, not {text!r:.50}")
+    return int(text) if text else None

@@ -1,0 +1,67 @@
+"""Numbers, times and JSON in words for people."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import json
+
+from jobyard.model.limits import Limits
+from jobyard.model.times import SECOND, seconds, to_datetime, to_instant
+
+LONGEST_JSON = 20_000
+
+_UNITS = ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s"))
+_JSON_TOKEN = re.compile(
+    r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<string>"(?:[^"\\]|\\.)*+"?)|(?P<atom>[-+.\w]+)'
+    r'|[^-+.\w"]+'
+)
+
+
+def counted(count: int, noun: str = "job") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(length: float, units: int = 2) -> str:
+    """Seconds in their largest units, such as 3h 20m."""
+    if 0 < length < 1:
+        return f"{max(1, int(length * 1000))}ms"
+    parts, left = [], int(length)
+    for size, unit in _UNITS:
+        if parts or left >= size:
+            parts.append(f"{left // size}{unit}")
+            left %= size
+    return " ".join(part for part in parts[:units] if part[0] != "0") or "0s"
+
+
+def relative(moment: int | datetime, now: int) -> str:
+    ahead = (_instant(moment) - now) / SECOND
+    if abs(ahead) < 1:
+        return "now"
+    return f"in {duration(ahead)}" if ahead > 0 else f"{duration(-ahead, units=1)} ago"
+
+
+def utc(moment: int | datetime, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return to_datetime(_instant(moment)).strftime(pattern)
+
+
+def limits(given: Limits) -> list[str]:
+    words = {
+        f"{given.concurrency} at once": given.concurrency,
+        f"{given.rate} per {duration(seconds('per', given.per))}": given.rate,
+        f"holds {given.capacity or 0:,}": given.capacity,
+    }
+    return [text for text, value in words.items() if value is not None]
+
+
+def json_tokens(text: str) -> Iterator[tuple[str | None, str]]:
+    """Indented and cut short, as (kind, text). It is never decoded, so numbers stay exact."""
+    text = text[:LONGEST_JSON]
+    with contextlib.suppress(ValueError, RecursionError):  # What was cut or damaged stays as it is.
+        text = json.format(text, indent=2)
+    return ((match.lastgroup, match[0]) for match in _JSON_TOKEN.finditer(text))
+
+
+def _instant(moment: int | datetime) -> int:
+    return moment if isinstance(moment, int) else to_instant(moment)

@@ -1,0 +1,61 @@
+"""Templates, static files, and the headers that keep a page to its own scripts and styles."""
+
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from jobyard.model.names import printable
+from jobyard.model.states import State
+from jobyard.server.dashboard import formats
+
+_FOLDER = Path(__file__).parent
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+}
+
+
+class Asset(NamedTuple):
+    content: bytes
+    media_type: str
+
+
+ASSETS = {
+    path.name: Asset(path.read_bytes(), _MEDIA_TYPES[path.suffix])
+    for path in (_FOLDER / "static").iterdir()
+    if path.suffix in _MEDIA_TYPES
+}
+
+TEMPLATES = Environment(
+    loader=FileSystemLoader(_FOLDER / "templates"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.globals |= {
+    "STATES": list(State),
+    "asset_version": f"{zlib.crc32(b''.join(ASSETS[name].content for name in sorted(ASSETS))):x}",
+}
+TEMPLATES.filters |= {
+    "number": "{:,}".format,
+    "line": printable,
+    "quoted": quote,
+    "counted": formats.counted,
+    "duration": formats.duration,
+    "relative": formats.relative,
+    "utc": formats.utc,
+    "limits": formats.limits,
+    "json_tokens": formats.json_tokens,
+}

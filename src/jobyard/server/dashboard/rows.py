@@ -1,0 +1,39 @@
+"""A job as one line of a list: small, whatever the job holds."""
+
+from msgspec import Struct, json, structs
+
+from jobyard.model.failures import JobError
+from jobyard.model.info import Progress
+from jobyard.model.records import Record
+from jobyard.model.states import State
+from jobyard.server.dashboard.finding import last_error
+
+_PREVIEW = 160
+
+
+class JobRow(Struct):
+    job: Record
+    """With only the start of its arguments, and no result or errors."""
+    error: JobError | None
+    progress: Progress | None
+
+    @property
+    def moment(self) -> tuple[str, int]:
+        """The time that says most about a job in this state."""
+        job = self.job
+        if job.state.final and job.finished_at:
+            return "ended", job.finished_at
+        if job.state is State.RUNNING and job.started_at:
+            return "started", job.started_at
+        if job.state in (State.SCHEDULED, State.READY) and job.due_at:
+            return "due", job.due_at
+        return "enqueued", job.created_at
+
+
+def row_of(record: Record) -> JobRow:
+    preview = record.args[1 : _PREVIEW + 1] if len(record.args) > _PREVIEW else record.args[1:-1]
+    return JobRow(
+        structs.replace(record, args=preview, result=None, errors=None),
+        None if record.state is State.COMPLETED else last_error(record),
+        json.decode(record.progress, type=Progress) if record.progress else None,
+    )

@@ -1,0 +1,192 @@
+// Keeps a page fresh by fetching it again and changing only what differs, so that focus,
+// selection, open tracebacks and the scroll position all stay.
+"use strict";
+
+const INTERVAL = 2000;
+const TIMEOUT = 20000;
+const NOTICE_TIME = 7000;
+const root = document.documentElement;
+const byId = (id) => document.getElementById(id);
+
+// A browser may forbid storage; the choice then lasts for this page only.
+function remembered(name, value) {
+  try {
+    if (value !== undefined) localStorage.setItem(`jobyard.${name}`, value);
+    return localStorage.getItem(`jobyard.${name}`);
+  } catch {
+    return null;
+  }
+}
+
+root.classList.add("has-script");
+root.dataset.theme = remembered("theme") ?? "";
+
+// Morphing
+
+// Rows must not move, or leave the page, under someone who is picking from them.
+const isHeld = (element) =>
+  element.hasAttribute("data-keep") ||
+  (element.hasAttribute("data-selectable") && element.querySelector("td input:checked"));
+
+function isSelected(text) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(text, true);
+}
+
+function morph(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data && !isSelected(old)) old.data = fresh.data;
+    return;
+  }
+  if (isHeld(old) || old.isEqualNode(fresh)) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  morphChildren(old, fresh);
+}
+
+function morphChildren(parent, freshParent) {
+  const kindOf = (node) => `${node.nodeName}#${node.getAttribute?.("id") ?? ""}`;
+  const spare = new Map();
+  for (const node of parent.childNodes) {
+    if (!spare.has(kindOf(node))) spare.set(kindOf(node), []);
+    spare.get(kindOf(node)).push(node);
+  }
+  const wanted = [...freshParent.childNodes].map((fresh) => {
+    const old = spare.get(kindOf(fresh))?.shift();
+    if (old) morph(old, fresh);
+    return old ?? fresh;
+  });
+  for (const node of [...spare.values()].flat()) node.remove();
+  // Moving an element would drop its focus, so text gives way to it.
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    while (node.nodeType === Node.ELEMENT_NODE && next?.nodeType === Node.TEXT_NODE) {
+      const text = next;
+      next = next.nextSibling;
+      text.remove();
+    }
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+// Fetching
+
+let latest = 0;
+let isLive = true;
+let noticeTimer;
+
+function announce(text) {
+  byId("notice").textContent = text;
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => (byId("notice").textContent = ""), NOTICE_TIME);
+}
+
+// Shows the page that a request gives, and returns the reason if there is none.
+async function load(url, options) {
+  const turn = ++latest;
+  let response, page;
+  try {
+    response = await fetch(url, { ...options, signal: AbortSignal.timeout(TIMEOUT) });
+    page = new DOMParser().parseFromString(await response.text(), "text/html");
+  } catch {
+    return "The service does not answer.";
+  }
+  if (response.status === 401) location.reload();
+  const main = page.getElementById("main");
+  if (!response.ok || !main) {
+    return page.getElementById("problem")?.textContent ?? `The service said ${response.status}.`;
+  }
+  if (turn === latest) {
+    morph(byId("main"), main);
+    document.title = page.title;
+  }
+  const notice = page.getElementById("notice").textContent;
+  if (notice) announce(notice);
+  return "";
+}
+
+async function refresh() {
+  const url = byId("main").dataset.live;
+  const start = performance.now();
+  if (url && isLive && !document.hidden && !document.querySelector("form[aria-busy]")) {
+    const problem = await load(url, { headers: { "X-Refresh": "1" } });
+    const text = problem && !byId("down") ? `This page is out of date. ${problem}` : "";
+    if (byId("stale").textContent !== text) byId("stale").textContent = text;
+  }
+  // A store that is slow to answer is asked less often.
+  const took = performance.now() - start;
+  setTimeout(refresh, Math.min(Math.max(INTERVAL, 4 * took), TIMEOUT));
+}
+
+// What people do
+
+document.addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (form.method !== "post") return;
+  if (form.hasAttribute("aria-busy")) return event.preventDefault();
+  form.setAttribute("aria-busy", "true");
+  if (!form.hasAttribute("data-stay")) return;
+  event.preventDefault();
+  const body = new URLSearchParams(new FormData(form, event.submitter));
+  const problem = await load(form.getAttribute("action"), { method: "POST", body });
+  if (problem) announce(`That did not work. ${problem}`);
+  form.removeAttribute("aria-busy");
+});
+
+function countSelected() {
+  const all = byId("select-all");
+  if (!all) return;
+  const boxes = [...all.form.querySelectorAll("td input")];
+  const count = boxes.filter((box) => box.checked).length;
+  all.checked = count === boxes.length;
+  all.indeterminate = count > 0 && !all.checked;
+  byId("selected").textContent = count ? `${count} selected` : "Select";
+}
+
+document.addEventListener("change", ({ target }) => {
+  if (target.id === "select-all") {
+    for (const box of target.form.querySelectorAll("td input")) box.checked = target.checked;
+  }
+  countSelected();
+});
+
+document.addEventListener("click", ({ target }) => {
+  if (target.closest("#live")) {
+    isLive = !isLive;
+    byId("live").setAttribute("aria-pressed", isLive);
+  } else if (target.closest("#theme")) {
+    const { theme } = root.dataset;
+    const isDark = theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    root.dataset.theme = isDark ? "light" : "dark";
+    remembered("theme", root.dataset.theme);
+  }
+});
+
+document.addEventListener("keydown", (event) => {
+  const isTyping = event.target.matches("input:not([type=checkbox]), textarea, select");
+  if (event.key === "/" && !isTyping && !event.ctrlKey && !event.metaKey && byId("search")) {
+    event.preventDefault();
+    byId("search").focus();
+  }
+});
+
+document.addEventListener("DOMContentLoaded", () => {
+  announce(byId("notice").textContent);
+  for (const tab of document.querySelectorAll(".tabs [aria-current]")) {
+    tab.parentNode.scrollLeft = tab.offsetLeft + tab.offsetWidth - tab.parentNode.clientWidth;
+  }
+  setTimeout(refresh, INTERVAL);
+});
+
+addEventListener("pageshow", ({ persisted }) => {
+  for (const form of document.forms) form.removeAttribute("aria-busy");
+  countSelected();
+  // Someone who comes back to this page through the history has not asked for more.
+  const isNew = !persisted && performance.getEntriesByType("navigation")[0]?.type === "navigate";
+  if (isNew) document.querySelector("form[data-continue]")?.requestSubmit();
+});

@@ -1,0 +1,83 @@
+"""A form that enqueues one of the app's tasks."""
+
+import inspect
+from typing import Any, NamedTuple, get_origin
+
+from msgspec import json, structs
+
+from jobyard.model.definition import Definition
+from jobyard.model.errors import InvalidJob, JobyardError
+from jobyard.model.names import suggestion
+from jobyard.model.specs import Spec
+from jobyard.server.dashboard.views.queues import number
+from jobyard.server.dashboard.visit import Reply, Visit
+from jobyard.server.errors import explain
+
+_BLANKS: dict[object, object] = {str: "", int: 0, float: 0, bool: False, list: [], dict: {}}
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    is_required: bool
+    blank: object
+
+
+def form(visit: Visit) -> Reply:
+    return _page(visit, 200, "")
+
+
+def submit(visit: Visit) -> Reply:
+    try:
+        job = visit.app.enqueue(_spec(visit))
+    except JobyardError as error:
+        return _page(visit, *explain(error))  # With all that was typed.
+    return visit.redirect(visit.url("job", id=job.id), "Enqueued.")
+
+
+def _spec(visit: Visit) -> Spec[Any]:
+    name, tasks = visit.query.get("task", ""), visit.app.tasks
+    if name not in tasks:
+        raise InvalidJob(f"there is no task {name!r:.300}{suggestion(name, tasks)}")
+    try:
+        params = json.decode(visit.form.get("params", "").strip() or "{}", type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidJob(f"the arguments must be a JSON object: {error}") from None
+    given: dict[str, Any] = {key: number(visit, key) for key in ("priority", "delay")}
+    for key in ("queue", "group", "label", "unique"):
+        given[key] = visit.form.get(key, "").strip() or None
+    return Spec(name, params, **{key: value for key, value in given.items() if value is not None})
+
+
+def _page(visit: Visit, status: int, problem: str) -> Reply:
+    tasks = visit.app.tasks
+    task = tasks.get(visit.query.get("task", "")) or tasks.get(min(tasks, default=""))
+    parameters = _parameters(task) if task else []
+    blank = json.encode({one.name: one.blank for one in parameters if one.is_required}).decode()
+    return visit.render(
+        "enqueue",
+        status,
+        tasks=sorted(tasks),
+        task=task,
+        summary=task and inspect.getdoc(task.function),
+        parameters=parameters,
+        blank=json.format(blank, indent=2),
+        problem=problem,
+    )
+
+
+def _parameters(task: Definition) -> list[Parameter]:
+    types = task.signature.parameter_types
+    return [
+        Parameter(
+            field.name,
+            _name_of(types[field.name]),
+            field.required,
+            _BLANKS.get(get_origin(field.type) or field.type),
+        )
+        for field in structs.fields(task.signature.struct)
+    ]
+
+
+def _name_of(kind: object) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")

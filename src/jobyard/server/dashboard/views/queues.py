@@ -1,0 +1,96 @@
+"""The overview, and one queue."""
+
+from typing import Any, NamedTuple
+
+from jobyard.model.errors import InvalidJob
+from jobyard.model.info import WorkerInfo
+from jobyard.model.records import QueueStats
+from jobyard.model.states import State
+from jobyard.model.times import seconds
+from jobyard.server.dashboard import charts
+from jobyard.server.dashboard.visit import Reply, Visit
+from jobyard.worker.queues import serves
+
+_LONG_WAIT = 300
+
+
+class QueueRow(NamedTuple):
+    stats: QueueStats
+    workers: int
+
+    @property
+    def trouble(self) -> str | None:
+        """The one thing that most keeps its jobs waiting."""
+        stats, capacity = self.stats, self.stats.limits.capacity
+        if stats.paused:
+            return "paused" if stats.unfinished else None
+        # A worker in another language is not listed, but its jobs are seen to run.
+        if (stats.ready or stats.scheduled) and not (self.workers or stats.running):
+            return "unserved"
+        if capacity is not None and stats.unfinished >= capacity:
+            return "full"
+        return "behind" if (stats.oldest_ready_age or 0) > _LONG_WAIT else None
+
+
+def overview(visit: Visit) -> Reply:
+    workers, all_stats = visit.app.workers(), visit.store.stats()
+    endings = visit.history.read(visit.store, visit.now)
+    return visit.render(
+        "overview",
+        queues=[_row(stats, workers) for stats in all_stats],
+        totals=totals(all_stats),
+        workers=len(workers),
+        charts=charts.hour_and_day(endings, visit.now),
+        sparklines=charts.sparklines(endings, visit.now),
+    )
+
+
+def queue(visit: Visit) -> Reply:
+    stats = visit.app.queue(visit.query.get("name", "")).stats()
+    endings = [one for one in visit.history.read(visit.store, visit.now) if one.queue == stats.name]
+    return visit.render(
+        "queue",
+        queue=_row(stats, visit.app.workers()),
+        totals=totals([stats]),
+        charts=charts.hour_and_day(endings, visit.now),
+        per=seconds("per", stats.limits.per),
+    )
+
+
+def pause(visit: Visit) -> Reply:
+    queue = visit.app.queue(visit.form.get("queue", ""))
+    if visit.form.get("action") == "resume":
+        queue.resume()
+        return visit.redirect(visit.back, f"Resumed {queue.name}.")
+    queue.pause()
+    return visit.redirect(visit.back, f"Paused {queue.name}. Its running jobs will finish.")
+
+
+def set_limits(visit: Visit) -> Reply:
+    queue = visit.app.queue(visit.form.get("queue", ""))
+    if visit.form.get("action") == "reset":
+        queue.reset_limits()
+        return visit.redirect(visit.back, f"{queue.name} has the limits declared in code.")
+    limits = queue.stats().limits
+    given = {name: number(visit, name) for name in limits.__struct_fields__}
+    # A limit that was left as it is goes on following the code.
+    queue.set_limits(**{name: new for name, new in given.items() if new != getattr(limits, name)})
+    return visit.redirect(visit.back, f"Saved the limits of {queue.name}.")
+
+
+def number(visit: Visit, name: str) -> Any:
+    """A form's field as an int or a float, or None if it is empty."""
+    text = visit.form.get(name, "").strip()
+    try:
+        value = float(text) if text else None
+    except ValueError:
+        raise InvalidJob(f"{name} must be a number, not {text!r:.50}") from None
+    return int(value) if value is not None and value.is_integer() else value
+
+
+def totals(all_stats: list[QueueStats]) -> dict[State, int]:
+    return {state: sum(getattr(stats, state) for stats in all_stats) for state in State}
+
+
+def _row(stats: QueueStats, workers: list[WorkerInfo]) -> QueueRow:
+    return QueueRow(stats, sum(serves(worker.queues, stats.name) for worker in workers))

@@ -1,0 +1,130 @@
+"""One request, as a view sees it."""
+
+import zlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote, urlencode
+
+from litestar import Request, Response
+
+from jobyard.app import App
+from jobyard.server.access import Access, Permission, bearer
+from jobyard.server.dashboard import session
+from jobyard.server.dashboard.charts import History
+from jobyard.server.dashboard.rendering import HEADERS, TEMPLATES
+from jobyard.server.errors import Refusal
+from jobyard.stores.contract import Store
+
+Reply = Response[Any]
+
+_MOST_FIELDS = 500
+_NOTICE_LIFETIME = 60
+
+
+class Visit:
+    def __init__(
+        self, app: App, access: Access, history: History, request: Request[Any, Any, Any]
+    ) -> None:
+        self.app, self.access, self.history = app, access, history
+        self._request = request
+        self._root = quote(request.scope.get("root_path", "").rstrip("/"))
+        self._query_string = request.scope["query_string"].decode(errors="replace")
+        self.query = dict(parse_qsl(self._query_string))
+        self.fields: list[tuple[str, str]] = []
+        self.form: dict[str, str] = {}
+        # Browsers do not keep the cookies of two ports apart.
+        site = zlib.crc32(f"{request.headers.get('host')}{self._root}".encode(errors="replace"))
+        self._cookie_name = f"jobyard_{site:x}"
+        self._received = request.cookies.get(self._cookie_name, "")
+        self.cookie = self._received or session.anonymous()
+        self.permission = max(
+            access.permission(bearer(request.headers.get("authorization"))),
+            session.permission_of(self._received, access),
+        )
+
+    @property
+    def store(self) -> Store:
+        return self.app.store
+
+    @cached_property
+    def now(self) -> int:
+        return self.store.now()
+
+    def take_form(self, body: bytes) -> None:
+        try:
+            self.fields = parse_qsl(body.decode(), errors="strict", max_num_fields=_MOST_FIELDS)
+        except ValueError:
+            raise Refusal(400, "This is not a form that the dashboard sends.") from None
+        self.form = dict(self.fields)
+        is_ours = self._request.headers.get("sec-fetch-site", "none") in ("same-origin", "none")
+        if not (is_ours and session.is_form_key(self.form.get("key", ""), self._received)):
+            raise Refusal(403, "This form has expired. Go back, reload the page and try again.")
+
+    def url(self, page: str = "", /, **query: object) -> str:
+        given = {name: value for name, value in query.items() if value not in (None, "")}
+        path = f"{self._root}/ui/{page}" if page else f"{self._root}/"
+        return f"{path}?{urlencode(given, quote_via=quote)}" if given else path
+
+    @property
+    def here(self) -> str:
+        """Where a form on this page should lead back to."""
+        if self._request.method == "POST":
+            return self.back
+        return self.url(self._request.scope["path"].removeprefix("/ui").strip("/"), **self.query)
+
+    @property
+    def back(self) -> str:
+        given = self.form.get("back") or self.query.get("back", "")
+        is_ours = given.startswith(f"{self._root}/ui/") and given.isascii() and given.isprintable()
+        return given if is_ours else self.url()
+
+    def render(self, template: str, status: int = 200, /, **values: Any) -> Reply:
+        notice = self._request.cookies.get(f"{self._cookie_name}_notice", "")
+        if "x-refresh" in self._request.headers:  # It is meant for a page that is being opened.
+            notice = ""
+        html = TEMPLATES.get_template(f"{template}.html").render(
+            visit=self,
+            url=self.url,
+            form_key=session.form_key(self.cookie),
+            is_in=self.permission >= Permission.READ,
+            may_write=self.permission >= Permission.WRITE,
+            notice=unquote(notice),
+            **values,
+        )
+        reply = self.reply(html, status, "text/html")
+        if notice:
+            self._set_cookie(reply, "_notice", "", 0)
+        return reply
+
+    def redirect(self, to: str, notice: str = "") -> Reply:
+        reply = self.reply("", 303, "text/plain", {"location": to})
+        if notice:  # Not in the URL, where a link could put words in the dashboard's mouth.
+            self._set_cookie(reply, "_notice", quote(notice[:300]), _NOTICE_LIFETIME)
+        return reply
+
+    def reply(
+        self, text: str, status: int, media_type: str, headers: Mapping[str, str] | None = None
+    ) -> Reply:
+        all_headers = {**HEADERS, "cache-control": "no-store", **(headers or {})}
+        body = text.encode(errors="backslashreplace")
+        reply: Reply = Response(
+            body, status_code=status, media_type=media_type, headers=all_headers
+        )
+        if self.cookie != self._received:
+            self._set_cookie(reply, "", self.cookie, session.LIFETIME)
+        return reply
+
+    def _set_cookie(self, reply: Reply, suffix: str, value: str, lifetime: int) -> None:
+        # Behind a proxy that ends TLS, only the headers know of it.
+        headers = self._request.headers
+        schemes = (self._request.scope["scheme"], headers.get("x-forwarded-proto"))
+        reply.set_cookie(
+            self._cookie_name + suffix,
+            value,
+            max_age=lifetime,
+            path=self._root or "/",
+            secure="https" in schemes or headers.get("origin", "").startswith("https:"),
+            httponly=True,
+            samesite="lax",
+        )
