@@ -105,17 +105,22 @@ def to_spec(
     timeout_unit: float = 1,
     meta: Mapping[str, str] | None = None,
     path: str = "",
+    echo_run_at: bool = True,
 ) -> Spec[Any]:
     """Raises `InvalidJob`, naming the field, below `path` if one is given.
 
     With `tasks`, arguments are checked now, and a job on one of their queues must name one of
     them. `timeout_unit` is in seconds. Every job of the request gets `meta`, under its own.
+    Without `echo_run_at`, a job's meta does not record how `run_at` was spelled.
     """
-    return _Reader(tasks, timeout_unit, meta or {}).spec(request, path, None, 0)
+    return _Reader(tasks, timeout_unit, meta or {}, echo_run_at).spec(request, path, None, 0)
 
 
 class _Reader:
-    def __init__(self, tasks: Tasks | None, timeout_unit: float, meta: Mapping[str, str]) -> None:
+    def __init__(
+        self, tasks: Tasks | None, timeout_unit: float, meta: Mapping[str, str], echo_run_at: bool
+    ) -> None:
+        self._echo_run_at = echo_run_at
         self._tasks = tasks
         self._timeout_unit = timeout_unit
         self._meta = meta
@@ -149,7 +154,8 @@ class _Reader:
         meta = {**self._meta, **(request.meta or {})}
         if request.run_at:
             options["run_at"] = parse_time("run_at", request.run_at)
-            meta[RUN_AT] = options["run_at"].isoformat()
+            if self._echo_run_at:
+                meta[RUN_AT] = options["run_at"].isoformat()
         if request.name:
             options["label"] = names.key("name", request.name)
         if isinstance(delays := request.backoff, list):
