@@ -1,4 +1,4 @@
--- Version 1. The layout is described in ../tables.py, and the columns in transactional/rows.py.
+-- Version 1. The layout is described in ../statements.py, and the columns in transactional/rows.py.
 -- Large columns come last, so that reading the others never follows an overflow chain.
 
 CREATE TABLE {jobs} (

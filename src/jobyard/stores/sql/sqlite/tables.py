@@ -10,18 +10,17 @@ from typing import Any
 from msgspec import json, structs
 
 from jobyard.model.records import NewJob
-from jobyard.stores.sql.tables import SqlTables, Values
+from jobyard.stores.sql.statements import Values, usual_words
+from jobyard.stores.sql.tables import PLAIN_COLUMNS, SqlTables
 from jobyard.stores.transactional.rows import COLUMNS, Row, lane_of
 from jobyard.stores.transactional.tables import Collision, Tally
 
-_PLAIN_COLUMNS = "id, args, state, queue, lane, task, options, created_at, due_at"
-
 # The WHERE is the whole of the check for a capacity: the general path looks closer.
-_INSERT_ONE = f"""INSERT INTO {{jobs}} ({_PLAIN_COLUMNS})
+_INSERT_ONE = f"""INSERT INTO {{jobs}} ({PLAIN_COLUMNS})
     SELECT ?1, ?2, 'ready', ?3, ?4, ?5, ?6, ?7, ?7
     WHERE NOT EXISTS (SELECT 1 FROM {{entries}} WHERE kind = 'queue' AND name = ?3)
     ON CONFLICT DO NOTHING"""
-_INSERT_RUN = f"""INSERT OR IGNORE INTO {{jobs}} ({_PLAIN_COLUMNS})
+_INSERT_RUN = f"""INSERT OR IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})
     SELECT key, value, 'ready', ?2, ?3, ?4, ?5, ?6, ?6 FROM json_each(?1)"""
 _INSERT = f"""INSERT INTO {{jobs}} ({", ".join(COLUMNS[1:])})
     VALUES ({", ".join("?" * len(COLUMNS[1:]))})"""
@@ -33,18 +32,18 @@ _COMPLETE = """UPDATE OR FAIL {jobs}
 
 @lru_cache(maxsize=1024)
 def render(sql: str, namespace: str) -> str:
-    return sql.format(
+    words = usual_words(f'"{namespace}_jobs"', f'"{namespace}_tallies"', f'"{namespace}_entries"')
+    words.update(
         namespace=namespace,
-        jobs=f'"{namespace}_jobs"',
-        tallies=f'"{namespace}_tallies"',
-        entries=f'"{namespace}_entries"',
-        ints="json_each(?) AS v",
+        in_ints="IN (SELECT value FROM json_each(?))",
+        in_texts="IN (SELECT value FROM json_each(?))",
         texts="json_each(?) AS v",
         for_update="",
         skip_locked="",
         unindexed_state="+state",
         unindexed_queue="+queue",
     )
+    return sql.format_map(words)
 
 
 class SqliteTables(SqlTables):
@@ -90,7 +89,7 @@ class SqliteTables(SqlTables):
 
     def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
         if len(distinct := set(results.values())) == 1:  # Most tasks return None.
-            sql = _COMPLETE + "IN (SELECT value FROM {ints})"
+            sql = _COMPLETE + "{in_ints}"
             return self.execute(sql, self._now, prune_at, *distinct, token, self.array([*results]))
         rows = [(self._now, prune_at, result, token, seq) for seq, result in results.items()]
         return self._execute_many(_COMPLETE + "= ?", rows)

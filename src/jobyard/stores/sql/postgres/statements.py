@@ -1,0 +1,150 @@
+"""The statements that are PostgreSQL's own. A batch travels as one array or one JSON value.
+
+None joins the jobs to its batch. It finds them by key and looks each one up in the batch, which
+leaves the planner no choice to get wrong.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+
+from msgspec import structs
+
+from jobyard.model.times import MINUTE
+from jobyard.stores.sql.server.connection import FROZEN_AFTER
+from jobyard.stores.sql.statements import READY_IN, READY_ORDER, Values, usual_words
+from jobyard.stores.sql.tables import CLAIMED_WITH, PLAIN_COLUMNS
+from jobyard.stores.transactional.rows import COLUMNS, Row
+from jobyard.stores.transactional.tables import CURRENT
+
+
+def _micros(clock: str) -> str:
+    return f"(date_part('epoch', {clock}()) * 1000000)::bigint"
+
+
+NOW = _micros("clock_timestamp")
+_STARTED = _micros("transaction_timestamp")
+
+# Shorter than the server's search for deadlocks, and than a caller's transaction may be.
+BRIEF_WAITS = "set_config('lock_timeout', '100ms', true)"
+_DURABLE = """CASE current_setting('synchronous_commit')
+    WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
+_LOCAL_SETTINGS = {
+    **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort"), "off"),
+    **dict.fromkeys(("enable_incremental_sort", "jit"), "off"),
+    "max_parallel_workers_per_gather": "0",
+    "plan_cache_mode": "force_generic_plan",
+    # The second is for a client that stops while a reply is on its way.
+    "idle_in_transaction_session_timeout": f"{FROZEN_AFTER}s",
+    "tcp_user_timeout": f"{FROZEN_AFTER}s",
+}
+SET_UP = f"""SELECT {NOW}, {BRIEF_WAITS}, {_DURABLE},
+    {", ".join(f"set_config('{k}', '{v}', true)" for k, v in _LOCAL_SETTINGS.items())}"""
+"""Opens each transaction. Its settings end with it, so a pooler may pass the session on."""
+
+_INSERT_PLAIN = f"""INSERT INTO {{jobs}} ({PLAIN_COLUMNS})
+    SELECT key, value, 'ready', $1, $2, $3, $4, (SELECT {_STARTED}), (SELECT {_STARTED})"""
+_BATCH = "FROM json_each_text($5)"
+SKIPPING_STORED = " ON CONFLICT (id) DO NOTHING"
+INSERT_RUN = f"{_INSERT_PLAIN} {_BATCH} {SKIPPING_STORED}"
+
+# These two are a whole enqueue, so they bring their settings along. They add nothing to a queue
+# that may have a capacity: the general path looks closer.
+_UNBOUNDED = f"""WHERE (SELECT concat({BRIEF_WAITS}, {_DURABLE})) <> '' AND NOT EXISTS (
+    SELECT 1 FROM {{entries}}
+    WHERE kind = 'queue' AND name = $1 AND part = '' AND value LIKE '%capacity%')"""
+ADD_RUN = f"{_INSERT_PLAIN} {_BATCH} {_UNBOUNDED}"
+ADD_ONE = f"{_INSERT_PLAIN} FROM (VALUES ($5, $6)) AS job (key, value) {_UNBOUNDED}"
+
+# $1 queue, $2 room, $3 slots, $4 token, $5 lease. It stops at the first careful job past the slots.
+CLAIM = f"""WITH picked AS (
+        SELECT array_agg(seq) AS seqs, array_agg(careful) AS carefuls FROM (
+            SELECT seq, careful FROM {READY_IN[False]} = $1
+            AND (expires_at IS NULL OR expires_at > {_STARTED})
+            ORDER BY {READY_ORDER[False]} LIMIT $2::integer FOR UPDATE SKIP LOCKED
+        ) AS first
+    )
+    UPDATE {{jobs}} SET state = 'running', token = $4,
+        started_at = (SELECT {NOW}), lease_until = (SELECT {NOW} + $5)
+    WHERE seq = ANY((
+        SELECT seqs[:COALESCE(array_position(carefuls, 1, $3 + 1) - 1, $2)] FROM picked
+    )::bigint[])
+    RETURNING {CLAIMED_WITH.format(args="args", grouped=0)}"""
+
+# $1 seqs, $2 [token, result] by seq, $3 now, $4 prune_at.
+_COMPLETE = """UPDATE {jobs} SET state = 'completed', notes = NULL, gate = NULL,
+        result = $2::jsonb -> seq::text ->> 1, finished_at = $3, prune_at = $4
+    WHERE seq = ANY($1) AND token = $2::jsonb -> seq::text ->> 0
+    AND state = 'running' AND stop = 0"""
+COMPLETE = f"WITH done AS ({_COMPLETE} RETURNING 1) SELECT COUNT(*) FROM done"
+
+_TALLY = """INSERT INTO {{tallies}} AS old (minute, queue, state, shard, amount) {rows}
+    ON CONFLICT (minute, queue, state, shard) DO UPDATE SET amount = old.amount + excluded.amount"""
+TALLY = _TALLY.format(
+    rows="""SELECT (v ->> 0)::bigint, v ->> 1, v ->> 2, $2, (v ->> 3)::bigint
+    FROM jsonb_array_elements($1) AS v"""
+)
+
+# As `COMPLETE`, with $3 the retention and $4 a shard. It tallies, and returns the seqs as JSON.
+_ENDINGS = f"""SELECT minute, queue, 'completed', $4, amount
+    FROM (SELECT queue, COUNT(*) AS amount FROM done GROUP BY queue) AS queues,
+        (VALUES ({CURRENT}), ({_STARTED} / {MINUTE} * {MINUTE})) AS minutes (minute)
+    ORDER BY minute, queue"""
+SETTLE = f"""WITH done AS (
+        {_COMPLETE.replace("$3", f"(SELECT {_STARTED})").replace("$4", f"(SELECT {_STARTED} + $3)")}
+        RETURNING seq, queue
+    ), tallied AS ({_TALLY.format(rows=_ENDINGS)})
+    SELECT array_to_json(ARRAY(SELECT seq FROM done))::text"""
+
+
+_NUMERIC = {field.name for field in structs.fields(Row) if field.type in (int, int | None)}
+
+
+def _field(source: str, index: int, column: str) -> str:
+    return f"({source} ->> {index}){'::bigint' if column in _NUMERIC else ''}"
+
+
+# Each row is an array of its columns.
+INSERT = f"""INSERT INTO {{jobs}} ({", ".join(COLUMNS[1:])})
+    SELECT {", ".join(_field("v", index, name) for index, name in enumerate(COLUMNS) if index)}
+    FROM jsonb_array_elements(?::text::jsonb) AS v"""
+
+
+@lru_cache(maxsize=256)
+def update_of(columns: Sequence[str]) -> str:
+    """$1 seqs, $2 the values by seq."""
+    fields = (f"{c} = {_field('$2::jsonb -> seq::text', i, c)}" for i, c in enumerate(columns))
+    return f"UPDATE {{jobs}} SET {', '.join(fields)} WHERE seq = ANY($1)"
+
+
+def array(values: Values) -> str:
+    if values and isinstance(values[0], int):
+        return f"{{{','.join(map(str, values))}}}"
+    escaped = (str(value).replace("\\", "\\\\").replace('"', '\\"') for value in values)
+    return "{" + ",".join(f'"{value}"' for value in escaped) + "}"
+
+
+def spelled(sql: str, namespace: str, schema: str = "") -> str:
+    """With its words filled in, and its `?` left. `schema` is quoted, and ends in a dot."""
+    names = (f'{schema}"{namespace}_{table}"' for table in ("jobs", "tallies", "entries"))
+    words = usual_words(*names)
+    words.update(
+        namespace=namespace,
+        in_ints="= ANY(?::bigint[])",
+        in_texts="= ANY(?::text[])",
+        texts="unnest(?::text[]) AS v (value)",
+        by_state=f"(SELECT * FROM {words['jobs']} WHERE created_at > 0) AS jobs",
+        place="seq + 0",
+    )
+    return sql.format_map(words)
+
+
+def numbered(sql: str) -> str:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+
+
+@lru_cache(maxsize=1024)
+def render(sql: str, namespace: str) -> str:
+    return numbered(spelled(sql, namespace))

@@ -1,0 +1,187 @@
+"""The PostgreSQL store. A plain enqueue, claim or settle is one statement."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.resources import files
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from msgspec import json
+
+from jobyard.model.errors import ConfigurationError
+from jobyard.model.records import Claim, Claimed, ClaimRequest, Finding, NewJob, Outcome, Retention
+from jobyard.stores.contract import check_version
+from jobyard.stores.sql.postgres import checkup, statements, wakeups
+from jobyard.stores.sql.postgres.connection import PostgresConnection, settings_of
+from jobyard.stores.sql.postgres.statements import render
+from jobyard.stores.sql.postgres.tables import PostgresTables, args_by_id, plain_values
+from jobyard.stores.sql.server.address import address_of, switch
+from jobyard.stores.sql.server.store import ServerStore
+from jobyard.stores.sql.tallies import SHARDS
+from jobyard.stores.transactional.claiming import is_throttled
+from jobyard.stores.transactional.store import are_plain
+from jobyard.stores.transactional.tables import QueueSurvey, Tables
+
+T = TypeVar("T")
+
+_OLDEST_SERVER = 130000
+_SERVER = """SELECT current_setting('server_version_num')::integer,
+    current_setting('server_encoding'), to_regclass('{entries}') IS NOT NULL"""
+# Not to_regclass, whose cache may not yet know what the last holder of the lock created.
+_IS_CREATED = """SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = '{namespace}_entries' AND nspname = current_schema()"""
+
+
+class PostgresStore(ServerStore[PostgresConnection]):
+    def __init__(self, url: str, namespace: str, retention: Retention) -> None:
+        super().__init__(url, namespace, retention)
+        address = address_of(url)
+        self._wakes = switch("wakeups", address.options.pop("wakeups", "true"))
+        self._settings = settings_of(address)
+        self._channel = f"jobyard_{namespace}"
+        self._notifier = wakeups.Notifier(self._send_notice)
+
+    def _connect(self, deadline: float) -> PostgresConnection:
+        return PostgresConnection(self._settings, self.location, deadline)
+
+    def _tables(self, connection: PostgresConnection, deadline: float) -> PostgresTables:
+        return PostgresTables(connection, self.namespace, deadline)
+
+    def _prepare(self, connection: PostgresConnection, deadline: float) -> None:
+        ((version, encoding, exists),) = connection.query(render(_SERVER, self.namespace))
+        if version < _OLDEST_SERVER:
+            raise ConfigurationError(f"{self.location} is older than PostgreSQL 13")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise ConfigurationError(
+                f"{self.location} is encoded as {encoding}, which cannot hold every job's text; "
+                "use a database created with ENCODING 'UTF8'"
+            )
+        if not exists:
+            self._create_schema(self._tables(connection, deadline))
+        found = self._tables(connection, deadline).entry("schema", "version")
+        check_version(int(found or 0), self.location)
+
+    def _create_schema(self, tables: PostgresTables) -> None:
+        tables.begin()
+        tables.lock()
+        if not tables.query(_IS_CREATED):
+            for statement in (files(__package__) / "schema.sql").read_text().split(";\n")[:-1]:
+                tables.execute(statement)
+        tables.commit()
+
+    def _commit_with(self, sql: str, *parameters: Any, repeatable: bool = True) -> list[Any]:
+        def transact(connection: PostgresConnection, deadline: float) -> list[Any]:
+            return self._tables(connection, deadline).commit_with(sql, *parameters)
+
+        return self._run(transact, repeatable=repeatable)
+
+    # The short ways of a plain job
+
+    def add(self, jobs: Sequence[NewJob], *, waive_capacity: bool = False) -> list[str]:
+        if jobs and are_plain(jobs) and self._add_run(jobs):
+            self._notify()
+            return [job.id for job in jobs]
+        return super().add(jobs, waive_capacity=waive_capacity)
+
+    def _add_run(self, jobs: Sequence[NewJob]) -> bool:
+        """Add jobs that share a profile. False if that added none."""
+        first, profile = jobs[0], jobs[0].profile
+        if len(jobs) == 1:
+            sql, values = statements.ADD_ONE, (*plain_values(profile), first.id, first.args)
+            return self._run(partial(self._insert, [sql + statements.SKIPPING_STORED], values))
+        if any(job.profile is not profile and job.profile != profile for job in jobs):
+            return False
+        # Looking for each id before inserting it is slow, so that is left for a second try.
+        tries = [statements.ADD_RUN + statements.SKIPPING_STORED, statements.ADD_RUN]
+        return self._run(partial(self._insert, tries, (*plain_values(profile), args_by_id(jobs))))
+
+    def _insert(
+        self, tries: list[str], values: Sequence[Any], connection: PostgresConnection, _: float
+    ) -> bool:
+        sql = tries.pop() if len(tries) > 1 else tries[0]
+        return bool(connection.run([(render(sql, self.namespace), values)])[0].command_tuples)
+
+    def _claim(self, request: ClaimRequest, queues: list[QueueSurvey]) -> Claim:
+        if request.skip or any(queue.has_grouped or is_throttled(queue) for queue in queues):
+            return super()._claim(request, queues)
+        claim = Claim([], 0)
+        for queue in queues:
+            slots = max(0, request.slots - len(claim.jobs))
+            room = request.slots + request.ahead - len(claim.jobs)
+            jobs, claim.now = self._run(
+                partial(self._claim_plain, request, queue.name, room, slots), repeatable=False
+            )
+            claim.jobs += jobs
+            if len(jobs) == room:
+                break
+        return claim
+
+    def _claim_plain(
+        self,
+        request: ClaimRequest,
+        queue: str,
+        room: int,
+        slots: int,
+        connection: PostgresConnection,
+        deadline: float,
+    ) -> tuple[list[Claimed], int]:
+        tables, token = self._tables(connection, deadline), request.token
+        rows = tables.commit_with(statements.CLAIM, queue, room, slots, token, request.lease)
+        rows.sort()
+        shared = (queue, token)
+        jobs = [Claimed(*row + shared) for row in rows]
+        jobs.sort(key=attrgetter("priority"), reverse=True)
+        return jobs, tables.now()
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        results = {
+            job.key: (job.token, outcome.result)
+            for outcome in outcomes
+            if outcome.result is not None and not (job := outcome.job).linked and job.group is None
+        }
+        if not outcomes or len(results) < len(outcomes):
+            return super().settle(outcomes)
+        batch = (statements.array(list(results)), json.encode(results))
+        shard = random.randrange(SHARDS)
+        ((seqs,),) = self._commit_with(statements.SETTLE, *batch, self.retention.completed, shard)
+        if len(done := json.decode(seqs)) == len(outcomes):
+            return []
+        done = set(done)  # The others have a stale token, or were asked to stop.
+        return super().settle([outcome for outcome in outcomes if outcome.job.key not in done])
+
+    # Wake-ups
+
+    def _write(self, work: Callable[[Tables], T], *, repeatable: bool = True) -> T:
+        def observed(tables: Tables) -> tuple[T, bool]:
+            assert isinstance(tables, PostgresTables)
+            return work(tables), tables.has_news
+
+        answer, has_news = super()._write(observed, repeatable=repeatable)
+        if has_news:
+            self._notify()
+        return answer
+
+    def configure_queue(self, name: str, **changes: Any) -> None:
+        super().configure_queue(name, **changes)
+        self._notify()
+
+    def _notify(self) -> None:
+        if self._wakes:
+            self._notifier.notify()
+
+    def _send_notice(self) -> None:
+        self._run(lambda connection, _: connection.run([(f'NOTIFY "{self._channel}"', ())]))
+
+    def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        if not self._wakes:
+            return super().watch(wake)
+        return wakeups.listen(self._connect, self._channel, wake)
+
+    def diagnose(self) -> list[Finding]:
+        jobs = render("{jobs}", self.namespace)
+        return self._run(lambda connection, _: list(checkup.findings(connection, jobs)))
+
+    def close(self) -> None:
+        self._notifier.finish()
+        super().close()

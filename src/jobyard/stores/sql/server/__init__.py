@@ -1,0 +1,1 @@
+"""What the dialects that talk to a server share: connections, deadlines and retries."""

@@ -1,0 +1,113 @@
+"""Connections that threads share, and that never cross a fork."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from jobyard.stores.sql.server.connection import CONNECT_TIME, Connection, Lost
+
+C = TypeVar("C", bound=Connection)
+
+SIZE = 8
+
+# A firewall may drop an idle connection without a word, and its next call would wait in vain.
+_LONGEST_REST = 60
+
+
+class Pool(Generic[C]):
+    """It opens connections as they are needed, and serves waiting threads in turn."""
+
+    def __init__(self, connect: Callable[[float], C]) -> None:
+        self._connect = connect
+        self._idle: list[tuple[C, float]] = []
+        self._start_over()
+        _pools.add(self)
+        weakref.finalize(self, _close_all, self._idle)
+
+    def _start_over(self) -> None:
+        # Closing these in a child would end its parent's sessions.
+        _inherited.extend(self._idle)
+        self._idle.clear()
+        self._lock = threading.Lock()
+        self._free = SIZE
+        self._waiting: deque[threading.Event] = deque()
+
+    def take(self, deadline: float) -> C:
+        self._take_place(deadline)
+        try:
+            try:
+                connection, since = self._idle.pop()
+            except IndexError:
+                pass
+            else:
+                if monotonic() - since < _LONGEST_REST:
+                    return connection
+                connection.close()
+                self.close()
+            if deadline - monotonic() < CONNECT_TIME:
+                raise Lost("no connection came free in time")
+            return self._connect(deadline)
+        except BaseException:
+            self._give_place()
+            raise
+
+    def give_back(self, connection: C) -> None:
+        self._idle.append((connection, monotonic()))
+        self._give_place()
+
+    def discard(self, connection: C) -> None:
+        """The idle ones go too: what broke one has usually broken all."""
+        connection.close()
+        self.close()
+        self._give_place()
+
+    def close(self) -> None:
+        _close_all(self._idle)
+
+    def _take_place(self, deadline: float) -> None:
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            turn = threading.Event()
+            self._waiting.append(turn)
+        try:
+            if not turn.wait(deadline - monotonic()):
+                raise Lost("no connection came free in time")
+        except BaseException:
+            with self._lock:
+                if not turn.is_set():
+                    self._waiting.remove(turn)
+            if turn.is_set():
+                self._give_place()
+            raise
+
+    def _give_place(self) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.popleft().set()
+            else:
+                self._free += 1
+
+
+def _close_all(idle: list[tuple[C, float]]) -> None:
+    while True:
+        try:
+            connection, _ = idle.pop()
+        except IndexError:
+            return
+        connection.close()
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._start_over()
+
+
+_pools: "weakref.WeakSet[Pool[Any]]" = weakref.WeakSet()
+_inherited: list[object] = []
+os.register_at_fork(after_in_child=_after_fork)

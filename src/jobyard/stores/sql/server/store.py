@@ -1,0 +1,160 @@
+"""Running transactions on a server: what is tried again, and what the caller is told."""
+
+import random
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from time import monotonic, sleep
+from typing import Generic, TypeVar
+
+from jobyard.model.errors import ConfigurationError, StoreUnavailable
+from jobyard.model.records import NewJob, Retention, ScheduleRecord
+from jobyard.stores.contract import CALL_DEADLINE, SCHEMA_VERSION
+from jobyard.stores.sql.server.connection import CONNECT_TIME, Locked, Lost, SchemaGone
+from jobyard.stores.sql.server.pool import C, Pool
+from jobyard.stores.sql.server.tables import KeyInDoubt, ServerTables
+from jobyard.stores.transactional.store import TransactionalStore
+from jobyard.stores.transactional.tables import Collision, Tables
+from jobyard.stores.urls import redacted
+
+T = TypeVar("T")
+
+# Seconds.
+_LONGEST_LOCK_WAIT = 1.1
+_FOLLOW_UP_PATIENCE = 1
+_DOUBT_PAUSE = 0.05
+
+
+class Refused(Exception):
+    """The server will not let this user into this database."""
+
+
+class ServerStore(TransactionalStore, Generic[C]):
+    def __init__(self, url: str, namespace: str, retention: Retention) -> None:
+        super().__init__(redacted(url), namespace, retention)
+        self._pool = Pool(self._connect)
+        self._has_connected = self._has_schema = False
+
+    @abstractmethod
+    def _connect(self, deadline: float) -> C:
+        """Raises `Lost` or `Refused`."""
+
+    @abstractmethod
+    def _prepare(self, connection: C, deadline: float) -> None:
+        """Check the server and the schema, and create the schema if there is none."""
+
+    @abstractmethod
+    def _tables(self, connection: C, deadline: float) -> ServerTables: ...
+
+    def _read(self, work: Callable[[Tables], T]) -> T:
+        return self._run(lambda connection, deadline: work(self._tables(connection, deadline)))
+
+    def _write(self, work: Callable[[Tables], T], *, repeatable: bool = True) -> T:
+        doubted_since: dict[str, float] = {}
+        waived: set[str] = set()
+
+        def transact(connection: C, deadline: float) -> T:
+            tables = self._tables(connection, deadline)
+            tables.waived_keys = waived
+            tables.begin()
+            try:
+                answer = work(tables)
+            except KeyInDoubt as doubt:
+                if (key := doubt.follow_up_key) is None:
+                    raise
+                # An ending cannot wait for a caller, and a job too many beats a lost one.
+                if monotonic() > doubted_since.setdefault(key, monotonic()) + _FOLLOW_UP_PATIENCE:
+                    waived.add(key)
+                raise Locked from None
+            tables.commit()
+            return answer
+
+        return self._run(transact, repeatable=repeatable)
+
+    def _run(self, work: Callable[[C, float], T], *, repeatable: bool = True) -> T:
+        """Run `work(connection, deadline)`, and again if that is safe and may help."""
+        deadline = monotonic() + CALL_DEADLINE
+        collisions = losses = 0
+        while True:
+            connection = self._take(deadline)
+            try:
+                return self._attempt(connection, work, deadline)
+            except Lost as error:
+                losses += 1
+                in_doubt = connection.may_have_committed and not repeatable
+                if in_doubt or losses > 2 or deadline - monotonic() < CONNECT_TIME:
+                    raise self._unavailable(error) from None
+            except SchemaGone:
+                self._has_schema = False
+                if monotonic() > deadline:
+                    raise self._unavailable("its tables have been dropped") from None
+            except Collision as error:
+                collisions += 1
+                # Work that is slow in itself still gets another try after losing a race.
+                persists = collisions > 2 or isinstance(error, Locked)
+                if persists and deadline - monotonic() < _LONGEST_LOCK_WAIT:
+                    raise self._unavailable("another transaction holds a lock") from None
+                sleep(random.uniform(0, min(0.1, 0.001 * 2**collisions)))
+
+    def _take(self, deadline: float) -> C:
+        try:
+            connection = self._pool.take(deadline)
+        except Lost as error:
+            raise self._unavailable(error) from None
+        except Refused as error:
+            if self._has_connected:  # Then it is an outage, such as a restore, and may pass.
+                raise self._unavailable(error) from None
+            raise ConfigurationError(f"{self.location}: {error}") from None
+        self._has_connected = True
+        return connection
+
+    def _attempt(self, connection: C, work: Callable[[C, float], T], deadline: float) -> T:
+        release = self._pool.discard
+        try:
+            connection.may_have_committed = False
+            if not self._has_schema:
+                self._prepare(connection, deadline)
+                self._has_schema, connection.may_have_committed = True, False
+            answer = work(connection, deadline)
+            release = self._pool.give_back
+            return answer
+        except Lost:
+            raise
+        except Exception:
+            connection.roll_back()
+            release = self._pool.give_back
+            raise
+        finally:
+            release(connection)
+
+    def _unavailable(self, reason: object) -> StoreUnavailable:
+        return StoreUnavailable(f"{self.location}: {' '.join(str(reason).split())}")
+
+    def add(self, jobs: Sequence[NewJob], *, waive_capacity: bool = False) -> list[str]:
+        give_up = monotonic() + CALL_DEADLINE - _LONGEST_LOCK_WAIT
+        pause = _DOUBT_PAUSE / 10
+        while True:
+            try:
+                return super().add(jobs, waive_capacity=waive_capacity)
+            except KeyInDoubt:
+                if monotonic() > give_up:
+                    reason = "a transaction that is still open has added a job with this unique key"
+                    raise self._unavailable(reason) from None
+                sleep(pause := min(0.5, 2 * pause))  # With no lock held, so that workers go on.
+
+    def advance_schedule(
+        self, before: ScheduleRecord | None, after: ScheduleRecord, jobs: Sequence[NewJob]
+    ) -> bool:
+        try:
+            return super().advance_schedule(before, after, jobs)
+        except KeyInDoubt:  # The tick stays due, and the worker asks again at its next turn.
+            sleep(_DOUBT_PAUSE)
+            return False
+
+    def migrate(self) -> int:
+        self._has_schema = False
+        self._run(lambda connection, deadline: None)
+        return SCHEMA_VERSION
+
+    def close(self) -> None:
+        self._pool.close()
+        self._has_schema = False
