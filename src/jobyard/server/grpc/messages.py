@@ -1,0 +1,96 @@
+"""Between protobuf messages and the operations' own types, field by field of the same name."""
+
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+from msgspec import UNSET, Raw, json
+
+from jobyard.model.errors import InvalidJob
+from jobyard.model.requests import decode
+from jobyard.server.operations.views import Status
+
+_JSON = "_json"
+_DEEPEST = 1000
+_LARGEST_INT32 = 2**31 - 1
+
+
+def fields_of(message: Any) -> dict[str, Any]:
+    """The message as it would be in JSON."""
+    fields = {}
+    for field in message.DESCRIPTOR.fields:
+        name, value = field.name, getattr(message, field.name)
+        if field.has_presence and not message.HasField(name):
+            continue
+        if name.endswith(_JSON):
+            if value:
+                fields[name.removesuffix(_JSON)] = _parsed(name, value)
+        elif _is_map(field):
+            fields[name] = dict(value)
+        elif field.is_repeated:
+            fields[name] = [_plain(field, item) for item in value]
+        else:
+            fields[name] = _plain(field, value)
+    return fields | dict.fromkeys(fields.pop("unlimited", ()))
+
+
+def _parsed(name: str, text: str) -> Any:
+    try:
+        return decode(text, object)
+    except InvalidJob as error:
+        raise InvalidJob(f"{name}: {error}") from None
+
+
+def _plain(field: Any, value: Any) -> Any:
+    match field.message_type and field.message_type.full_name:
+        case None:
+            return value
+        case "google.protobuf.Struct":
+            try:
+                return json_format.MessageToDict(value)  # It makes whole numbers ints.
+            except (ValueError, json_format.Error) as error:
+                raise InvalidJob(f"{field.name}: {error}") from None
+        case "jobyard.v1.Flow":
+            return fields_of(value)["jobs"]
+    return fields_of(value)
+
+
+def fill(message: Any, source: object) -> None:
+    for field in message.DESCRIPTOR.fields:
+        name = field.name
+        value = getattr(source, name.removesuffix(_JSON), None)
+        if value is None or value is UNSET:
+            continue
+        if name.endswith(_JSON):
+            setattr(message, name, json.encode(value).decode())
+        elif _is_map(field):
+            getattr(message, name).update(value)
+        elif field.message_type is None and field.is_repeated:
+            getattr(message, name).extend(value)
+        elif field.message_type is None:
+            setattr(message, name, _scalar(field, value))
+        elif field.is_repeated:
+            for item in value:
+                fill(getattr(message, name).add(), item)
+        else:
+            _fill_part(getattr(message, name), value)
+
+
+def _fill_part(part: Any, value: Any) -> None:
+    part.SetInParent()
+    if isinstance(value, Raw):
+        json_format.ParseDict(json.decode(value), part, max_recursion_depth=_DEEPEST)
+    elif part.DESCRIPTOR.full_name == "google.protobuf.Timestamp":
+        part.FromDatetime(value)
+    else:
+        fill(part, value)
+
+
+def _scalar(field: Any, value: Any) -> Any:
+    if isinstance(value, Status):
+        return list(Status).index(value) + 1
+    return min(value, _LARGEST_INT32) if field.type == FieldDescriptor.TYPE_INT32 else value
+
+
+def _is_map(field: Any) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)

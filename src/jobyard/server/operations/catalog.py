@@ -1,0 +1,82 @@
+"""Every operation, with its HTTP route. The OpenAPI document and `jobyard.v1` follow from this.
+
+An operation takes the service, then the names in its path, then any of `body`, `query` and
+`headers`. Its name in gRPC is its own in CamelCase. A plain function runs on a thread.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from jobyard.server.access import Permission
+from jobyard.server.operations import about, creating, jobs, listing, queues, work
+from jobyard.server.operations.service import Service
+
+
+class Operation:
+    def __init__(
+        self, route: str, function: Callable[..., Any], status: int = 200, *, public: bool = False
+    ) -> None:
+        self.method, self.path = route.split()
+        self.function = function
+        self.name = function.__name__
+        self.takes = typing.get_type_hints(function)
+        self.gives = self.takes.pop("return")
+        del self.takes["service"]
+        self.status = 204 if self.gives is type(None) else status
+        self.needs = Permission.READ if self.method == "GET" else Permission.WRITE
+        if public:
+            self.needs = Permission.NONE
+        self._is_async = inspect.iscoroutinefunction(function)
+
+    async def __call__(self, service: Service, arguments: Mapping[str, Any]) -> Any:
+        if self._is_async:
+            return await self.function(service, **arguments)
+        return await service.run(partial(self.function, service, **arguments))
+
+
+CATALOG = [
+    Operation("GET /api/status", about.get_status, public=True),
+    Operation("POST /api/jobs", creating.create_job, 202),
+    Operation("GET /api/jobs", listing.list_jobs),
+    Operation("GET /api/jobs/{id}", jobs.get_job),
+    Operation("PATCH /api/jobs/{id}", jobs.update_job),
+    Operation("DELETE /api/jobs/{id}", jobs.delete_job),
+    Operation("GET /api/jobs/{id}/results", jobs.get_result),
+    Operation("DELETE /api/jobs/{id}/results", jobs.delete_result),
+    Operation("GET /api/jobs/{id}/children", jobs.job_children),
+    Operation("POST /api/jobs/{id}/cancel", jobs.cancel_job),
+    Operation("POST /api/jobs/{id}/retry", jobs.retry_job),
+    Operation("POST /api/pipelines", creating.create_pipeline, 202),
+    Operation("GET /api/pipelines", listing.list_pipelines),
+    Operation("GET /api/pipelines/{id}", jobs.get_pipeline),
+    Operation("PATCH /api/pipelines/{id}", jobs.update_pipeline),
+    Operation("DELETE /api/pipelines/{id}", jobs.delete_pipeline),
+    Operation("GET /api/pipelines/{id}/jobs", jobs.pipeline_jobs),
+    Operation("POST /api/batch/create", creating.create_many, 202),
+    Operation("POST /api/batch/cancel", jobs.cancel_jobs),
+    Operation("POST /api/batch/retry", jobs.retry_jobs),
+    Operation("POST /api/batch/remove", jobs.remove_jobs),
+    Operation("GET /api/counts", listing.count_jobs),
+    Operation("GET /api/queues", queues.list_queues),
+    Operation("GET /api/queues/{name}", queues.get_queue),
+    Operation("POST /api/queues/{name}/pause", queues.pause_queue),
+    Operation("POST /api/queues/{name}/resume", queues.resume_queue),
+    Operation("PATCH /api/queues/{name}/limits", queues.set_limits),
+    Operation("DELETE /api/queues/{name}/limits", queues.reset_limits),
+    Operation("GET /api/queues/{name}/groups", queues.list_groups),
+    Operation("PUT /api/counters/{key}", queues.init_counter),
+    Operation("POST /api/counters/{key}/ack", queues.ack_counter),
+    Operation("GET /api/tasks", about.list_tasks),
+    Operation("GET /api/schedules", about.list_schedules),
+    Operation("GET /api/workers", about.list_workers),
+    Operation("POST /api/work/claim", work.claim),
+    Operation("POST /api/work/heartbeat", work.heartbeat),
+    Operation("POST /api/work/complete", work.complete),
+    Operation("POST /api/work/fail", work.fail),
+    Operation("POST /api/work/release", work.release),
+]
+
+BY_NAME = {operation.name: operation for operation in CATALOG}

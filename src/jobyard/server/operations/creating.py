@@ -1,0 +1,163 @@
+"""Creating jobs. A request is checked whole and then stored whole, or not at all."""
+
+import contextlib
+import hashlib
+import uuid
+from typing import Annotated
+
+from msgspec import Meta, Struct, json, structs
+
+from jobyard.model import names
+from jobyard.model.errors import InvalidJob, JobNotFound, StoreUnavailable
+from jobyard.model.planning import plan
+from jobyard.model.policy import stored_options
+from jobyard.model.records import NewJob
+from jobyard.model.requests import JobRequest, Key, Time, parse_time, to_spec
+from jobyard.model.specs import MAX_JOBS, MAX_MEMBERS
+from jobyard.server.errors import Refusal
+from jobyard.server.operations.jobs import members_of
+from jobyard.server.operations.service import Service
+from jobyard.server.operations.views import JobView, planned_views, views_of
+
+_DIGEST = "idempotency_digest"
+_KEY_SPACE = uuid.UUID("7d0c1f0e-3b1a-4f57-9c55-6a6f62796172")
+_TRACE_LIMIT = 1024
+
+
+class Envelope(Struct):
+    """What comes as HTTP headers or gRPC metadata."""
+
+    idempotency_key: Annotated[Key, Meta(description="A repeat creates nothing.")] | None = None
+    traceparent: str | None = None
+    tracestate: str | None = None
+
+
+class PipelineRequest(JobRequest):
+    """The `jobs` run one after another. It also takes the options of any job."""
+
+    jobs: list[JobRequest] | None = None
+
+
+class Bulk(Struct):
+    jobs: Annotated[list[JobRequest], Meta(max_length=MAX_MEMBERS)]
+
+
+class Created(Struct):
+    ids: list[str]
+
+
+async def create_job(service: Service, body: JobRequest, headers: Envelope) -> JobView:
+    """Create a job or a flow. `name` is required."""
+    is_flow = body.pipeline is not None or body.parallel is not None
+    _check_like_valet(body.run_at, name=body.name, task_name=body.task_name or is_flow)
+    return await _create(service, body, headers)
+
+
+async def create_pipeline(service: Service, body: PipelineRequest, headers: Envelope) -> JobView:
+    """Create a pipeline by valet's rules: two jobs or more, each with a name."""
+    steps = []
+    for job in body.jobs or ():
+        is_flow = job.pipeline is not None or job.parallel is not None
+        _check_like_valet(None, name=job.name, task_name=job.task_name or is_flow)
+        steps.append(
+            structs.replace(job, run_at=None, use_previous_results=bool(job.use_previous_results))
+        )
+        if not is_flow and job.task_name not in service.app.tasks:
+            # valet's clients know this refusal by its first words, so it must have no prefix.
+            to_spec(
+                JobRequest(task_name=job.task_name, queue=job.queue or body.queue),
+                service.app.tasks,
+            )
+    _check_like_valet(body.run_at, name=body.name, jobs=steps)
+    if len(steps) < 2:
+        raise InvalidJob("jobs: a pipeline should have at least 2 jobs")
+    try:
+        return await _create(service, structs.replace(body, jobs=None, pipeline=steps), headers)
+    except InvalidJob as error:
+        if str(error).startswith("pipeline["):
+            raise type(error)(str(error).replace("pipeline", "jobs", 1)) from None
+        raise
+
+
+async def create_many(service: Service, body: Bulk, headers: Envelope) -> Created:
+    """Create all the jobs or none. They need no names."""
+
+    def planned() -> list[NewJob]:
+        jobs, meta = [], _meta(headers, body)
+        for index, request in enumerate(body.jobs):
+            jobs += _plan(service, request, meta, _id(headers, index), f"jobs[{index}]")
+            if len(jobs) > MAX_JOBS:
+                raise InvalidJob(f"jobs: one request holds at most {MAX_MEMBERS:,} jobs")
+        return jobs
+
+    jobs = await service.run(planned)
+    if not jobs:
+        return Created([])
+    await _check_key(service, headers, jobs[0])
+    return Created(await service.app.aadd(jobs))
+
+
+def _check_like_valet(run_at: Time | None, **required: object) -> None:
+    if missing := [field for field, value in required.items() if not value]:
+        if run_at:
+            parse_time("run_at", run_at)
+        raise InvalidJob(f"{', '.join(missing)} required")
+
+
+async def _create(service: Service, request: JobRequest, headers: Envelope) -> JobView:
+    arguments = (service, request, _meta(headers, request), _id(headers, 0))
+    # A flow may be large enough to stall the event loop.
+    jobs = _plan(*arguments) if request.task_name else await service.run(_plan, *arguments)
+    [id] = await service.app.aadd(jobs)
+    if request.id or headers.idempotency_key or id != jobs[0].id:
+        # It may be an earlier job. If that cannot be told now, it was accepted all the same.
+        with contextlib.suppress(StoreUnavailable, JobNotFound):
+            await _check_key(service, headers, jobs[0])
+            if stored := await service.run(_read_back, service, id):
+                return stored
+    view = planned_views(service, jobs)
+    view.id = id
+    return view
+
+
+def _plan(
+    service: Service, request: JobRequest, meta: dict[str, str], id: str | None, path: str = ""
+) -> list[NewJob]:
+    tasks = service.app.tasks
+    spec = to_spec(request, tasks, timeout_unit=service.timeout_unit, meta=meta, path=path)
+    return plan(spec, tasks, id)
+
+
+def _meta(headers: Envelope, body: Struct) -> dict[str, str]:
+    trace = {"traceparent": headers.traceparent, "tracestate": headers.tracestate}
+    meta = {name: names.storable(text, _TRACE_LIMIT) for name, text in trace.items() if text}
+    if headers.idempotency_key:
+        meta[_DIGEST] = hashlib.sha256(json.encode(body, order="sorted")).hexdigest()[:32]
+    return meta
+
+
+def _id(headers: Envelope, index: int) -> str | None:
+    key = headers.idempotency_key
+    return str(uuid.uuid5(_KEY_SPACE, f"{index} {key}")) if key else None
+
+
+async def _check_key(service: Service, headers: Envelope, job: NewJob) -> None:
+    """Answering with another request's job would silently drop this one."""
+    if job.id != _id(headers, 0):
+        return
+    with contextlib.suppress(StoreUnavailable):
+        for record in await service.run(lambda: service.app.store.get([job.id])):
+            if _digest(record.options) != _digest(job.profile.options):
+                raise Refusal(409, "this Idempotency-Key was used with a different request")
+
+
+def _digest(options: str | None) -> str | None:
+    return (stored_options(options).meta or {}).get(_DIGEST)
+
+
+def _read_back(service: Service, id: str) -> JobView | None:
+    for record in service.app.store.get([id]):
+        [view] = views_of(service, [record])
+        view.jobs = members_of(service, record) or None
+        return view
+    return None

@@ -1,0 +1,260 @@
+"""What a supervisor does for a Python worker, done for remote ones by one thread.
+
+It claims for long polls, first come first served, and sweeps, rescues and fires schedules. One
+look at the store serves every poll that waits, so idle ones cost nothing each.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import random
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from datetime import UTC, datetime
+from time import monotonic
+
+from msgspec import json
+
+from jobyard.app import App
+from jobyard.model.errors import JobyardError, StoreUnavailable
+from jobyard.model.info import WorkerInfo
+from jobyard.model.records import Claim, ClaimRequest
+from jobyard.model.times import SECOND, micros
+from jobyard.server.errors import Refusal
+from jobyard.worker.contact import Contact
+from jobyard.worker.intake import POLL
+from jobyard.worker.logs import log
+from jobyard.worker.queues import serves
+from jobyard.worker.ticker import Ticker
+
+# Seconds.
+_SWEEP_EVERY = 0.5
+_SWEEP_GAP = 0.005
+_ANNOUNCE_EVERY = 5
+_PRESENCE = 3 * _ANNOUNCE_EVERY
+
+
+class Poll:
+    """One remote worker's request for jobs."""
+
+    def __init__(self, worker: str, queues: Sequence[str], slots: int, wait: float) -> None:
+        self.worker = worker
+        self.queues = tuple(queues)
+        self.slots = slots
+        self.wait = wait
+        self.ends_at = monotonic() + wait
+        self.answer: Future[Claim] = Future()
+        self.token: str | None = None
+        """Set while jobs may be running under it."""
+
+
+class Dispatcher:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._id = f"remote-{os.urandom(5).hex()}"
+        self._started_at = datetime.now(UTC)
+        self._lock = threading.Lock()
+        self._bell = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._arrived: list[Poll] = []
+        self._withdrawn: deque[Poll] = deque()
+        self._wanted: dict[str, float] = {}
+        """When each queue or glob was last asked for."""
+        # The rest belongs to the thread.
+        self._polls: dict[Poll, None] = {}
+        self._backlogged: set[str] = set()
+        self._due = dict.fromkeys(("look", "sweep", "announce", "tick"), 0.0)
+        self._hinted = False
+        self._ticker = Ticker(app)
+
+    def start(self) -> None:
+        """A mounted app gets no start-up call, so the first remote worker does this too."""
+        with self._lock:
+            if self._thread is None and not self._closed:
+                self._thread = threading.Thread(
+                    target=self._run, name="jobyard-dispatcher", daemon=True
+                )
+                self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._bell.set()
+        if self._thread:
+            self._thread.join()
+
+    async def claim(self, poll: Poll) -> Claim:
+        self.start()
+        with self._lock:
+            if self._closed:
+                raise Refusal(503, "the service is stopping")
+            self._arrived.append(poll)
+        self._bell.set()
+        return await asyncio.shield(asyncio.wrap_future(poll.answer))
+
+    def withdraw(self, poll: Poll) -> None:
+        """Its caller has gone: hand back whatever was claimed for it."""
+        self._withdrawn.append(poll)
+        self._bell.set()
+
+    def note_presence(self, queues: Sequence[str]) -> None:
+        """A remote worker is busy with these queues."""
+        self.start()
+        with self._lock:
+            self._wanted |= dict.fromkeys(queues, monotonic())
+
+    def wake(self) -> None:
+        """A claim may now find something."""
+        self._hinted = True
+        self._bell.set()
+
+    def _run(self) -> None:
+        self._contact = Contact(self._probe, self.wake, self._app.settings.lease)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._leave)
+            stack.callback(self._app.watch(self.wake, self._patterns))
+            while not self._closed:
+                self._bell.clear()
+                self._turn()
+                self._bell.wait(self._pause())
+
+    def _pause(self) -> float:
+        times = [poll.ends_at for poll in self._polls]
+        if self._contact.reachable:
+            times += [due for duty, due in self._due.items() if duty != "look" or self._polls]
+        return min(POLL, min(times, default=math.inf) - monotonic())
+
+    def _turn(self) -> None:
+        self._admit()
+        try:
+            if self._contact.reachable:
+                self._talk_to_store()
+        except Exception as error:
+            if not isinstance(error, JobyardError):
+                log.exception("the store failed in an unforeseen way")
+            self._contact.lose(error)
+        now = monotonic()
+        for poll in list(self._polls):
+            if not self._contact.reachable:
+                self._answer(poll, StoreUnavailable("the store is out of reach"))
+            elif now >= poll.ends_at:
+                self._answer(poll, Claim([], 0))
+
+    def _admit(self) -> None:
+        with self._lock:
+            arrived, self._arrived = self._arrived, []
+        for poll in arrived:
+            self._polls[poll] = None
+            # Otherwise the last look showed that there is nothing for it, and the next is soon.
+            if poll.wait <= POLL or any(serves(poll.queues, q) for q in self._backlogged):
+                self._hinted = True
+        if arrived:
+            self.note_presence([queue for poll in arrived for queue in poll.queues])
+
+    def _answer(self, poll: Poll, answer: Claim | Exception) -> None:
+        del self._polls[poll]
+        if isinstance(answer, Exception):
+            poll.answer.set_exception(answer)
+        else:
+            poll.answer.set_result(answer)
+
+    def _talk_to_store(self) -> None:
+        self._hand_back()
+        if monotonic() >= self._due["tick"]:
+            pause = self._ticker.tick(self._contact.since) if self._wanted else POLL
+            self._due["tick"] = monotonic() + pause
+        if monotonic() >= self._due["sweep"]:
+            self._sweep()
+        if self._polls and (self._hinted or monotonic() >= self._due["look"]):
+            self._look()
+        if monotonic() >= self._due["announce"]:
+            self._announce()
+
+    def _hand_back(self) -> None:
+        while self._withdrawn:
+            poll = self._withdrawn[0]
+            self._admit()
+            if poll in self._polls:
+                self._answer(poll, Claim([], 0))
+            if poll.token:
+                self._app.store.abandon(poll.token)
+                poll.token, self._hinted = None, True
+            self._withdrawn.popleft()
+
+    def _look(self) -> None:
+        self._hinted, self._due["look"] = False, monotonic() + POLL
+        ready = set(self._app.store.ready_queues())
+        for poll in list(self._polls) if ready else ():
+            queues = [queue for queue in ready if serves(poll.queues, queue)]
+            if queues and len(self._claim_for(poll, queues).jobs) < poll.slots:
+                ready.difference_update(queues)  # Drained, paused, or at a limit.
+        self._backlogged = ready
+
+    def _claim_for(self, poll: Poll, queues: list[str]) -> Claim:
+        random.shuffle(queues)  # So that none starves another.
+        poll.token = f"{poll.worker}:{os.urandom(8).hex()}"
+        lease = micros(self._app.settings.lease)
+        try:
+            claim = self._app.store.claim(ClaimRequest(queues, poll.token, lease, poll.slots))
+        except Exception:
+            self._withdrawn.append(poll)  # The claim may have taken effect all the same.
+            raise
+        if claim.jobs:
+            self._answer(poll, claim)
+        else:
+            poll.token = None
+        self._come_back("look", claim.retry_in)
+        self._come_back("sweep", claim.sweep_in)
+        return claim
+
+    def _sweep(self) -> None:
+        swept = self._app.store.sweep(self._contact.rescue_before())
+        self._due["sweep"] = monotonic() + _SWEEP_EVERY
+        self._come_back("sweep", 0 if swept.more else swept.sweep_in)
+        self._hinted = True
+        if swept.rescued:
+            log.warning("rescued %d jobs from a worker that stopped answering", len(swept.rescued))
+        self._contact.note(swept)
+
+    def _come_back(self, duty: str, after: int | None) -> None:
+        if after is not None:
+            self._due[duty] = min(self._due[duty], monotonic() + max(_SWEEP_GAP, after / SECOND))
+
+    def _patterns(self) -> list[str]:
+        with self._lock:
+            return sorted(self._wanted)
+
+    def _announce(self) -> None:
+        """All remote workers of this service are listed as one, which costs one write."""
+        self.note_presence([queue for poll in self._polls for queue in poll.queues])
+        now = monotonic()
+        with self._lock:
+            self._wanted = {q: at for q, at in self._wanted.items() if at > now - _PRESENCE}
+        if self._wanted:
+            self._list(_PRESENCE * SECOND)
+        self._due["announce"] = now + (_ANNOUNCE_EVERY if self._wanted else POLL)
+
+    def _list(self, lifetime: int) -> None:
+        slots = sum(poll.slots for poll in list(self._polls))
+        where = (self._id, os.uname().nodename, os.getpid(), self._patterns())
+        info = WorkerInfo(*where, 0, slots, self._started_at)
+        self._app.store.announce(self._id, json.encode(info).decode(), lifetime)
+
+    def _probe(self) -> None:
+        self._list(_PRESENCE * SECOND if self._wanted else 0)
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._contact.close()
+        self._admit()
+        for poll in list(self._polls):
+            self._answer(poll, Claim([], 0))
+        if self._contact.reachable:
+            with contextlib.suppress(JobyardError):
+                self._hand_back()
+                self._list(0)

@@ -1,0 +1,126 @@
+"""Queues and counters."""
+
+from typing import Annotated
+
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
+
+from jobyard.model import names
+from jobyard.model.records import GroupStats, QueueStats
+from jobyard.model.requests import Key
+from jobyard.server.operations.service import Service
+
+_Limit = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class LimitsView(Struct, omit_defaults=True):
+    per: float
+    concurrency: int | None = None
+    rate: int | None = None
+    capacity: int | None = None
+
+
+class QueueView(Struct):
+    name: str
+    scheduled: int
+    blocked: int
+    ready: int
+    running: int
+    completed: int
+    failed: int
+    cancelled: int
+    oldest_ready_age: float | None
+    paused: bool
+    limits: LimitsView
+
+
+class Queues(Struct):
+    queues: list[QueueView]
+
+
+class NewLimits(Struct):
+    """A limit that is left out is kept, and null is no limit."""
+
+    concurrency: _Limit | UnsetType | None = UNSET
+    rate: _Limit | UnsetType | None = UNSET
+    per: Annotated[float, Meta(gt=0)] | UnsetType | None = UNSET
+    capacity: _Limit | UnsetType | None = UNSET
+
+
+class GroupPaging(Struct):
+    cursor: Key = ""
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000
+
+
+class GroupPage(Struct, omit_defaults=True):
+    groups: list[GroupStats]
+    next: str | None = None
+
+
+class Countdown(Struct):
+    n: Annotated[int, Meta(ge=0)]
+
+
+class Child(Struct):
+    child_id: Key
+
+
+class Remaining(Struct):
+    remaining: int
+
+
+def list_queues(service: Service) -> Queues:
+    """List the queues that have jobs or settings."""
+    return Queues([_view(stats) for stats in service.app.store.stats()])
+
+
+def get_queue(service: Service, name: str) -> QueueView:
+    """Read a queue's counts and settings."""
+    return _view(service.app.queue(name).stats())
+
+
+def pause_queue(service: Service, name: str) -> QueueView:
+    """Start no more of a queue's jobs."""
+    service.app.queue(name).pause()
+    return get_queue(service, name)
+
+
+def resume_queue(service: Service, name: str) -> QueueView:
+    """Undo a pause."""
+    service.app.queue(name).resume()
+    service.dispatcher.wake()
+    return get_queue(service, name)
+
+
+def set_limits(service: Service, name: str, body: NewLimits) -> QueueView:
+    """Override the limits that the app declares."""
+    service.app.queue(name).set_limits(**structs.asdict(body))
+    return get_queue(service, name)
+
+
+def reset_limits(service: Service, name: str) -> QueueView:
+    """Go back to the limits that the app declares."""
+    service.app.queue(name).reset_limits()
+    return get_queue(service, name)
+
+
+def list_groups(service: Service, name: str, query: GroupPaging) -> GroupPage:
+    """List a queue's groups that have jobs in flight or waiting."""
+    after = names.key("cursor", query.cursor) if query.cursor else None
+    groups = service.app.store.groups(names.queue_name(name), after, query.limit + 1)
+    page = groups[: query.limit]
+    return GroupPage(page, page[-1].name if len(groups) > len(page) else None)
+
+
+def init_counter(service: Service, key: str, body: Countdown) -> None:
+    """Start a countdown from `n`. A repeat with the same `n` changes nothing."""
+    service.app.counter(key).init(body.n)
+
+
+def ack_counter(service: Service, key: str, body: Child) -> Remaining:
+    """Count one child. A repeat gives the first answer."""
+    return Remaining(service.app.counter(key).ack(body.child_id))
+
+
+def _view(stats: QueueStats) -> QueueView:
+    limits = LimitsView(**structs.asdict(stats.limits))
+    return QueueView(**structs.asdict(stats) | {"limits": limits})

@@ -1,0 +1,248 @@
+"""The protocol of remote workers."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from msgspec import Meta, Raw, Struct, json
+
+from jobyard.client import results
+from jobyard.model import codec, outcomes
+from jobyard.model.errors import InvalidJob, JobNotFound
+from jobyard.model.failures import failure
+from jobyard.model.planning import plan_returned
+from jobyard.model.policy import stored_options
+from jobyard.model.records import Claim, Claimed, Outcome, Standing
+from jobyard.model.requests import JobRequest, Seconds, to_spec
+from jobyard.model.times import SECOND, micros, seconds
+from jobyard.server.operations.dispatcher import Poll
+from jobyard.server.operations.leases import Lease, seal, unseal
+from jobyard.server.operations.service import Service
+from jobyard.server.operations.views import ProgressView, Wait
+from jobyard.worker.queues import ServedQueues
+
+MOST_JOBS = 1000
+
+_PATIENCE = 5 * SECOND
+"""How long a job may outstay its timeout before it is taken from its worker."""
+
+Status = Literal["held", "cancelled", "timed_out", "lost"]
+Receipt = Literal["ok", "lost", "invalid"]
+
+
+class Asking(Struct):
+    queues: Annotated[list[str], Meta(min_length=1, max_length=100, description="Names or globs.")]
+    max_jobs: Annotated[int, Meta(ge=1, le=MOST_JOBS)] = 1
+    wait: Wait = 0
+    worker: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]+$", max_length=40)] = "remote"
+
+
+class Assignment(Struct):
+    lease: str
+    id: str
+    task_name: str
+    task_params: Raw
+    queue: str
+    attempt: int
+    max_attempts: int
+    timeout: float | None
+    group: str | None
+    meta: dict[str, str]
+    previous: Raw
+
+
+class Assignments(Struct):
+    jobs: list[Assignment]
+    heartbeat_every: float
+    lease_seconds: float
+
+
+class Held(Struct):
+    lease: str
+
+
+class Beat(Held):
+    progress: ProgressView | None = None
+
+
+class Completion(Held):
+    result: Any = None
+    spawn: JobRequest | None = None
+
+
+class Failing(Held):
+    message: str = ""
+    type: str = "Error"
+    traceback: str = ""
+    retry: bool = True
+
+
+class Release(Held):
+    reason: Literal["shutdown", "snooze", "unknown_task", "cancelled", "timed_out"] = "shutdown"
+    delay: Seconds = 0
+
+
+H = TypeVar("H", bound=Held)
+
+
+class Reports(Struct, Generic[H]):
+    jobs: Annotated[list[H], Meta(max_length=MOST_JOBS)]
+
+
+class Standings(Struct):
+    statuses: list[Status]
+
+
+class Receipts(Struct):
+    statuses: list[Receipt]
+
+
+async def claim(service: Service, body: Asking) -> Assignments:
+    """Lease ready jobs, waiting up to `wait` seconds for the first."""
+    poll = Poll(
+        body.worker, ServedQueues(service.app, body.queues).patterns, body.max_jobs, body.wait
+    )
+    try:
+        claimed = await service.dispatcher.claim(poll)
+        jobs = await service.run(_assignments, service, claimed) if claimed.jobs else []
+    except BaseException:
+        service.dispatcher.withdraw(poll)
+        raise
+    lease = service.app.settings.lease
+    return Assignments(jobs, min(0.5, lease / 4), lease)
+
+
+def _assignments(service: Service, claimed: Claim) -> list[Assignment]:
+    jobs, damaged = [], []
+    for job in claimed.jobs:
+        try:
+            json.decode(job.args, type=dict[str, Raw])
+        except ValueError as error:  # Passed on as it is, it would spoil the whole answer.
+            damaged.append(outcomes.failed(job, failure("InvalidJob", f"task_params: {error}")))
+        else:
+            jobs.append(_assignment(service, job, claimed.now))
+    if damaged:
+        service.app.store.settle(damaged)
+    return jobs
+
+
+def _assignment(service: Service, job: Claimed, now: int) -> Assignment:
+    policy = service.app.policy_of(job)
+    return Assignment(
+        lease=seal(job, now),
+        id=job.id,
+        task_name=job.task,
+        task_params=Raw(job.args),
+        queue=job.queue,
+        attempt=job.attempts + 1,
+        max_attempts=policy.max_attempts,
+        timeout=policy.timeout,
+        group=job.group,
+        meta=stored_options(job.options).meta or {},
+        previous=Raw(_previous(service, job)),
+    )
+
+
+def _previous(service: Service, job: Claimed) -> str:
+    store = service.app.store
+    try:
+        step = results.previous_step(store, job.id) if job.linked else None
+        return results.result_json(store, step) if step else "null"
+    except JobNotFound:
+        return "null"  # Its flow is being removed, which the first heartbeat will say.
+
+
+def heartbeat(service: Service, body: Reports[Beat]) -> Standings:
+    """Renew leases, and learn which jobs must stop."""
+    app, leases = service.app, _leases(body.jobs)
+    jobs = [lease.job for lease in leases]
+    service.dispatcher.note_presence([job.queue for job in jobs])
+    progress = {
+        job.key: json.encode((beat.progress.done, beat.progress.total)).decode()
+        for job, beat in zip(jobs, body.jobs, strict=True)
+        if beat.progress
+    }
+    standings = app.store.heartbeat(jobs, micros(app.settings.lease), progress)
+    now = app.store.now()
+    statuses: list[Status] = []
+    taken = []
+    for lease, standing in zip(leases, standings, strict=True):
+        policy = app.policy_of(lease.job)
+        overdue = now - lease.claimed_at - micros(policy.timeout) if policy.timeout else -1
+        if standing is not Standing.LOST and overdue > _PATIENCE:
+            taken.append(outcomes.timed_out(lease.job, policy))
+            statuses.append("lost")
+        elif standing is Standing.HELD and overdue >= 0:
+            statuses.append("timed_out")
+        else:
+            statuses.append(standing.value)
+    if taken:
+        app.store.settle(taken)
+    return Standings(statuses)
+
+
+def complete(service: Service, body: Reports[Completion]) -> Receipts:
+    """End jobs with their results, or make each the parent of the job that it spawns."""
+    tasks, invalid = service.app.tasks, set()
+
+    def outcome(job: Claimed, report: Completion) -> Outcome:
+        try:
+            if report.spawn is None:
+                return outcomes.completed(job, codec.encode(report.result, "result"))
+            if report.result is not None:
+                raise InvalidJob("give result or spawn, not both")
+            spec = to_spec(report.spawn, tasks, timeout_unit=service.timeout_unit, path="spawn")
+            return outcomes.delegated(job, plan_returned(spec, tasks, job.id))
+        except InvalidJob as error:
+            invalid.add(report.lease)
+            return outcomes.failed(job, failure("InvalidJob", str(error)))
+
+    receipts = zip(body.jobs, _settle(service, body.jobs, outcome).statuses, strict=True)
+    return Receipts(["invalid" if s == "ok" and r.lease in invalid else s for r, s in receipts])
+
+
+def fail(service: Service, body: Reports[Failing]) -> Receipts:
+    """Spend an attempt of each job. With `retry` false, the job fails at once."""
+
+    def outcome(job: Claimed, report: Failing) -> Outcome:
+        error = failure(report.type, report.message, report.traceback)
+        if report.retry:
+            return outcomes.attempt_failed(job, error, service.app.policy_of(job))
+        return outcomes.failed(job, error)
+
+    return _settle(service, body.jobs, outcome)
+
+
+def release(service: Service, body: Reports[Release]) -> Receipts:
+    """Give up jobs whose code has stopped or never started."""
+    unknown = any(report.reason == "unknown_task" for report in body.jobs)
+    now = service.app.store.now() if unknown else 0
+
+    def outcome(job: Claimed, report: Release) -> Outcome:
+        policy = service.app.policy_of(job)
+        match report.reason:
+            case "snooze":
+                return outcomes.snoozed(job, seconds("delay", report.delay))
+            case "unknown_task":
+                return outcomes.unknown_task(job, now)
+            case "timed_out" if policy.timeout:
+                return outcomes.timed_out(job, policy)
+        return outcomes.handed_back(job)  # If it was cancelled, the store ends it.
+
+    return _settle(service, body.jobs, outcome)
+
+
+def _settle(
+    service: Service, reports: Sequence[H], outcome: Callable[[Claimed, H], Outcome]
+) -> Receipts:
+    jobs = [lease.job for lease in _leases(reports)]
+    first: dict[tuple[int, str], Outcome] = {}  # A store takes one outcome for each claimed job.
+    for job, report in zip(jobs, reports, strict=True):
+        first.setdefault((job.key, job.token), outcome(job, report))
+    refused = service.app.store.settle(list(first.values())) if first else []
+    service.dispatcher.wake()
+    lost = {(one.job.key, one.job.token) for one in refused}
+    return Receipts(["lost" if (job.key, job.token) in lost else "ok" for job in jobs])
+
+
+def _leases(reports: Sequence[Held]) -> list[Lease]:
+    return [unseal(report.lease, f"jobs[{index}].lease") for index, report in enumerate(reports)]
