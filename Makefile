@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench servers
+.PHONY: demo test lint bench chaos servers
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/compress_stdlib.py
@@ -18,6 +18,9 @@ lint: .venv/installed
 SUITES ?= sqlite coordination
 bench: .venv/installed
 	.venv/bin/python -m benchmarks $(SUITES)
+
+chaos: .venv/installed
+	.venv/bin/python -m tests.chaos $(ARGS)
 
 servers:
 	.ci/install-servers

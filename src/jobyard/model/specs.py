@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar, Unpack, overload
 
-from jobyard.model import names
+from jobyard.model import codec, names
 from jobyard.model.errors import InvalidJob
 from jobyard.model.options import JobOptions, Options, check_count
 from jobyard.model.states import Kind
@@ -87,7 +87,9 @@ class FlowShape:
             self.depth = max(self.depth, inner.depth + 1)
         else:
             self.jobs += 1
-            self.bytes += len(member.payload or "")
+            self.bytes += len(
+                member.payload or codec.encode(member.params, f"the arguments of {member.task}")
+            )
         if len(self.members) > MAX_MEMBERS:
             raise _too_many()
         check_size(self.jobs, self.bytes, self.depth)
