@@ -92,6 +92,7 @@ def test_a_misspelt_key_suggests_the_nearest(load, right, wrong, notice):
         ("250", "[250]", "line 10: .*capacity must be a single value"),
         ("  workers: 4", "  workers: 4\n  workers: 5", "line 17: 'workers' is given twice"),
         ("  workers", "\tworkers", r"line 16: found character '\\t'"),
+        ("protocol: ", "protocol:\u00a0", "has no-break spaces"),
         (CONFIG, "just text", "the file must hold keys"),
         (CONFIG, "[" * 100_000, "nested too deeply"),
     ],

@@ -18,6 +18,7 @@ from jobyard.stores import check_namespace
 SECRETS = Path("/run/secrets")
 
 _LARGEST_FILE = 2**18
+_ODD_SPACES = {b"\t": "tabs", "\N{NO-BREAK SPACE}".encode(): "no-break spaces"}
 _REDIS = "key_prefix pool_size min_idle_conns"
 _SQL = "connection_max_lifetime max_idle_connections max_open_connections"
 # Each section's keys. A key is a section if it is listed here.
@@ -139,7 +140,9 @@ class _File:
             raise self._error(f"it cannot be read: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
             line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-            raise self._error(f"{line}{error.problem}") from None
+            odd = [name for space, name in _ODD_SPACES.items() if space in data]
+            hint = f"; the file has {' and '.join(odd)}, and YAML needs plain spaces" if odd else ""
+            raise self._error(f"{line}{error.problem}{hint}") from None
         except yaml.YAMLError:
             raise self._error("it is not UTF-8 text, or holds a control character") from None
         except RecursionError:
@@ -161,7 +164,9 @@ class _File:
             if name in known:
                 yield from self._walk(key, value)
             else:
+                last_word = name.rpartition("_")[2]  # valet's README says queue_name for name.
                 hint = suggestion(name.lower(), known) or _elsewhere(name)
+                hint = hint or suggestion(last_word, known)
                 self._unknown.append(f"{key!r} is not one of valet's keys{hint}")
 
     def _entries(self, node: yaml.MappingNode) -> dict[str, yaml.Node]:
@@ -182,7 +187,7 @@ class _File:
     def choice(self, key: str, *words: str) -> str:
         given = self.text(key)
         if given.lower() not in words:
-            instead = f", not {given!r:.60}" if given else ""
+            instead = f", not {given!r:.60}" if given else ", and is missing"
             problem = f"{key} must be one of {', '.join(words)}{instead}"
             raise self._error(". ".join([problem, *([] if given else self._unknown[:5])]))
         return given.lower()
