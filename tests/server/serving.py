@@ -66,7 +66,7 @@ def serving(folder, *flags, port=("--port", "0"), verify=True, **env):
     server = Server([*SERVE, *port, *flags], folder, address, env=environment(folder, **env))
     options = {"headers": bearer(TOKEN), "timeout": 90, "trust_env": False, "verify": verify}
     with server, Api(base_url=address()[1], **options) as api:
-        grpc = re.search(r"gRPC is at (\S+)", server.log.read_text())
+        grpc = re.search(r"gRPC is at ([\d.:]+)", server.log.read_text())
         api.server, api.grpc = server, grpc and grpc[1]
         yield api
         assert "Traceback" not in server.log.read_text(), server.log.read_text()[-5000:]

@@ -170,3 +170,10 @@ def test_a_pipelines_time_shows_on_its_first_job_only(api):
     assert (api.read(path)["status"], api.read(path)["run_at"]) == ("PENDING", at)
     for jobs in (line["jobs"], api.read(f"{path}/jobs")["jobs"]):
         assert [job.get("run_at") for job in jobs] == [at, None]
+
+
+def test_a_job_deleted_while_it_runs_is_stopped_and_gone(api, tmp_path):
+    path = f"/api/jobs/{api.create('wait_for', {'path': str(tmp_path / 'never')})['id']}"
+    wait_until(lambda: api.read(path)["status"] == "IN_PROGRESS")
+    api.ok("DELETE", path, 204)
+    wait_until(lambda: api.get(path).status_code == 404)

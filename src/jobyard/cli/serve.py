@@ -3,19 +3,24 @@
 import gc
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter, Token
 
+from jobyard.app import App
 from jobyard.cli.target import ANY_STORE, Where
 from jobyard.cli.worker import DEFAULT_FLAGS, WorkerFlags
 from jobyard.client.environment import variable
 from jobyard.model.errors import missing_extra
+from jobyard.model.limits import effective_limits
 from jobyard.server.access import Access
 from jobyard.server.token_file import kept_token, token_path
 from jobyard.worker.logs import log
+
+if TYPE_CHECKING:
+    from jobyard.server.valet_config import ValetConfig
 
 DEFAULT_PORT = 8080
 
@@ -102,19 +107,37 @@ def serve(
         Its private key.
     """
     try:
+        from jobyard.server import valet_config
         from jobyard.server.operations import Service
         from jobyard.server.running import Listeners, Running
     except ImportError as error:
         raise missing_extra("server", "jobyard serve") from error
 
+    valet = valet_config.load(config) if config else None
+    if valet:
+        flags = replace(
+            flags,
+            processes=flags.processes or valet.processes,
+            log_format=flags.log_format or valet.log_format,
+        )
+        where = Where(
+            store=where.store or valet.store, namespace=where.namespace or valet.namespace
+        )
+        port = valet.http_port if port is None else port
+        if grpc_port is None and valet.protocol == "grpc":
+            grpc_port = valet.grpc_port
     flags.logging.apply()
     access, token_file = entry.access()
     loaded = where.open(app)
+    if valet:
+        _follow(valet, loaded)
     store = loaded.unconnected_store()
     if not store.remote:  # A server that is not up yet is waited for.
         store.migrate()
-    port = DEFAULT_PORT if port is None else port
-    running = Running(Service(loaded), access, Listeners(host, port, grpc_port, tls_cert, tls_key))
+    listeners = Listeners(
+        host, DEFAULT_PORT if port is None else port, grpc_port, tls_cert, tls_key
+    )
+    running = Running(Service(loaded, valet.timeout_unit if valet else 1), access, listeners)
     supervisor = None if no_worker else flags.supervisor(loaded, app)
     if token_file:
         header = f'"Authorization: Bearer $(cat {shlex.quote(str(token_file))})"'
@@ -123,3 +146,15 @@ def serve(
         )
     gc.freeze()
     running.run(supervisor, flags.grace)
+
+
+def _follow(valet: "ValetConfig", app: App) -> None:
+    for notice in valet.notices:
+        log.warning("%s", notice)
+    changes: dict[str, Any] = {"broker": valet.broker} if valet.broker else {}
+    if valet.capacity:
+        declared = app.settings.limits
+        default = declared.get("default", {}) | {"capacity": valet.capacity}
+        queues = declared | {"default": default}
+        changes["limits"] = {queue: effective_limits(queues[queue], {}) for queue in queues}
+    app.override(changes)

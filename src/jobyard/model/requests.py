@@ -140,7 +140,7 @@ class _Reader:
             if (follow_up := getattr(request, name))
         }
         try:
-            options = self._options(request) | follow_ups
+            options: dict[str, Any] = self._options(request) | follow_ups
             if request.pipeline is None and request.parallel is None:
                 return self._task(request, queue, options)
             return _flow(request, members).using(**options)

@@ -93,7 +93,7 @@ async def create_many(service: Service, body: Bulk, headers: Envelope) -> Create
     jobs = await service.run(planned)
     if not jobs:
         return Created([])
-    await _check_key(service, headers, jobs[0])
+    await _check_key(service, headers, body.jobs, jobs)
     return Created(await service.app.aadd(jobs))
 
 
@@ -112,7 +112,7 @@ async def _create(service: Service, request: JobRequest, headers: Envelope) -> J
     if request.id or headers.idempotency_key or id != jobs[0].id:
         # It may be an earlier job. If that cannot be told now, it was accepted all the same.
         with contextlib.suppress(StoreUnavailable, JobNotFound):
-            await _check_key(service, headers, jobs[0])
+            await _check_key(service, headers, [request], jobs)
             if stored := await service.run(_read_back, service, id):
                 return stored
     view = planned_views(service, jobs)
@@ -141,13 +141,17 @@ def _id(headers: Envelope, index: int) -> str | None:
     return str(uuid.uuid5(_KEY_SPACE, f"{index} {key}")) if key else None
 
 
-async def _check_key(service: Service, headers: Envelope, job: NewJob) -> None:
+async def _check_key(
+    service: Service, headers: Envelope, requests: list[JobRequest], jobs: list[NewJob]
+) -> None:
     """Answering with another request's job would silently drop this one."""
-    if job.id != _id(headers, 0):
+    roots = zip(requests, (job for job in jobs if job.parent is None), strict=True)
+    keyed = [job for request, job in roots if headers.idempotency_key and not request.id]
+    if not keyed:
         return
     with contextlib.suppress(StoreUnavailable):
-        for record in await service.run(lambda: service.app.store.get([job.id])):
-            if _digest(record.options) != _digest(job.profile.options):
+        for record in await service.run(lambda: service.app.store.get([keyed[0].id])):
+            if _digest(record.options) != _digest(keyed[0].profile.options):
                 raise Refusal(409, "this Idempotency-Key was used with a different request")
 
 

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import UTC, datetime
-from time import monotonic
+from time import monotonic, sleep
 
 from msgspec import json
 
@@ -32,7 +32,7 @@ from jobyard.worker.ticker import Ticker
 
 # Seconds.
 _SWEEP_EVERY = 0.5
-_SWEEP_GAP = 0.005
+_GAP = 0.005
 _ANNOUNCE_EVERY = 5
 _PRESENCE = 3 * _ANNOUNCE_EVERY
 
@@ -188,11 +188,14 @@ class Dispatcher:
     def _look(self) -> None:
         self._hinted, self._due["look"] = False, monotonic() + POLL
         ready = set(self._app.store.ready_queues())
-        for poll in list(self._polls) if ready else ():
+        polls = list(self._polls)
+        for poll in polls if ready else ():
             queues = [queue for queue in ready if serves(poll.queues, queue)]
             if queues and len(self._claim_for(poll, queues).jobs) < poll.slots:
                 ready.difference_update(queues)  # Drained, paused, or at a limit.
         self._backlogged = ready
+        if len(self._polls) == len(polls):
+            sleep(_GAP)  # Other queues' traffic may ring the bell without pause.
 
     def _claim_for(self, poll: Poll, queues: list[str]) -> Claim:
         random.shuffle(queues)  # So that none starves another.
@@ -222,7 +225,7 @@ class Dispatcher:
 
     def _come_back(self, duty: str, after: int | None) -> None:
         if after is not None:
-            self._due[duty] = min(self._due[duty], monotonic() + max(_SWEEP_GAP, after / SECOND))
+            self._due[duty] = min(self._due[duty], monotonic() + max(_GAP, after / SECOND))
 
     def _patterns(self) -> list[str]:
         with self._lock:

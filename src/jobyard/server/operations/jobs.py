@@ -16,6 +16,7 @@ from jobyard.server.errors import Refusal, not_found
 from jobyard.server.operations.service import Service
 from jobyard.server.operations.views import JobView, Wait, failure_reason, views_of
 
+_STOPPING = 5
 _DELETED = "null"
 """Put on a job that stores no result, such as a failed one, when its result is deleted."""
 
@@ -85,15 +86,15 @@ def update_pipeline(service: Service, id: str, body: Renaming) -> None:
     _rename(service, id, "pipeline", body)
 
 
-def delete_job(service: Service, id: str) -> None:
+async def delete_job(service: Service, id: str) -> None:
     """Remove a job and its result. One that runs is stopped first."""
-    _remove(service, id, "job")
+    await _remove(service, id, "job")
 
 
-def delete_pipeline(service: Service, id: str) -> None:
+async def delete_pipeline(service: Service, id: str) -> None:
     """Remove a pipeline, its jobs and their results."""
-    _fetch(service, id, "pipeline")
-    _remove(service, id, "pipeline")
+    await service.run(_fetch, service, id, "pipeline")
+    await _remove(service, id, "pipeline")
 
 
 async def get_result(service: Service, id: str, query: Waiting) -> Result:
@@ -183,9 +184,18 @@ def _rename(service: Service, id: str, kind: str, body: Renaming) -> None:
         raise not_found(kind, id)
 
 
-def _remove(service: Service, id: str, kind: str) -> None:
+async def _remove(service: Service, id: str, kind: str) -> None:
     advice = "belongs to a pipeline or another flow and cannot be deleted; delete the pipeline"
-    _accept(service.app.remove([id])[id], id, advice, kind)
+    _accept((await service.run(service.app.remove, [id]))[id], id, advice, kind)
+    # A job that runs goes once its code has stopped, and callers expect a 404 from now on.
+    for stopping in await service.run(service.app.store.get, [id]):
+        await service.lookout.wait(id, _STOPPING)
+        await service.run(_finish_removing, service, stopping)
+
+
+def _finish_removing(service: Service, job: Record) -> None:
+    if any(found.key == job.key for found in service.app.store.get([job.id])):
+        service.app.remove([job.id])
 
 
 def _accept(verdict: Verdict, id: str, otherwise: str, kind: str = "job") -> None:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from jobyard.app import App
 from jobyard.model.names import is_key
 
-_PAUSES = (0.01, 0.25)
+_ROUND = 0.25
+_GAP = 0.015
+"""Seconds between looks: at every job, and at those only just asked for, which often end soon."""
 
 
 class _Wait(NamedTuple):
@@ -57,13 +59,18 @@ class Lookout:
                 wait.over.set_result(None)
 
     def _run(self) -> None:
-        shortest, longest = _PAUSES
+        round_at = 0.0
         while waits := self._current():
-            going_on = self._unfinished(list({wait.id for wait in waits}))
+            now = monotonic()
+            if now >= round_at:
+                round_at = now + _ROUND
+            else:
+                waits = [wait for wait in waits if now - wait.since < _ROUND]
+            going_on = self._unfinished(list({wait.id for wait in waits})) if waits else set()
             self._end([wait for wait in waits if wait.id not in going_on])
-            sleep(shortest)
-            # The longer a job has taken so far, the less a late answer matters.
-            self._arrival.wait(min(longest, (monotonic() - max(w.since for w in waits)) / 10))
+            sleep(_GAP)
+            if not any(now - wait.since < _ROUND for wait in waits):
+                self._arrival.wait(round_at - monotonic())
 
     def _current(self) -> list[_Wait]:
         with self._lock:
