@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 import pika
@@ -64,7 +65,9 @@ class RabbitMQ:
 
     @contextlib.contextmanager
     def channel(self):
-        with pika.BlockingConnection(pika.URLParameters(self.url)) as connection:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            connection = pika.BlockingConnection(pika.URLParameters(self.url))
+        with connection:
             channel = connection.channel()
             channel.confirm_delivery()
             yield channel

@@ -26,11 +26,17 @@ class Where:
         if self.store:
             os.environ["JOBYARD_STORE"] = self.store  # For an app that connects as it is imported.
         app = load_app(target) if target else App()
-        broker = self.broker or (None if app.settings.broker else variable("JOBYARD_BROKER"))
+        broker = self.broker or (None if app.settings.broker else self._broker_of_environment(app))
         given = {"store": self.store, "namespace": self.namespace, "broker": broker}
         if overrides := {name: value for name, value in given.items() if value is not None}:
             app.override(overrides)
         return app
+
+    def _broker_of_environment(self, app: App) -> str | None:
+        """None if it goes with another store than the app's, whose jobs must not end up here."""
+        broker, own = variable("JOBYARD_BROKER"), self.store or app.settings.store
+        is_foreign = broker and own and variable("JOBYARD_STORE") not in (None, own)
+        return None if is_foreign else broker
 
 
 @Parameter(name="*")

@@ -85,7 +85,7 @@ def _checked(name: str, value: Any) -> Any:
                 raise InvalidJob("limits must map queue names to Limits(...)")
             return {names.queue_name(queue): declared_values(value[queue]) for queue in value or {}}
         case "spool":
-            return value and os.fspath(value)
+            return os.path.abspath(os.path.expanduser(value)) if value else None
         case "lease" | "keep_completed" | "keep_failed":
             return seconds(name, value, positive=name == "lease")
     hint = names.suggestion(name, Settings.__struct_fields__)

@@ -40,7 +40,7 @@ class Spool:
     """One namespace's jobs in a file that any number of processes share."""
 
     def __init__(self, path: str, namespace: str) -> None:
-        self.path = os.path.realpath(os.path.expanduser(path))
+        self.path = os.path.realpath(path)
         self._namespace = namespace
         self._file = SharedConnection(self.path, f"the spool {self.path}", _prepare)
 

@@ -13,15 +13,13 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from pika import BlockingConnection, URLParameters
-from pika.adapters.blocking_connection import BlockingChannel
-from pika.exceptions import AMQPError, ChannelClosedByBroker
+from pika import URLParameters
+from pika.exceptions import ChannelClosedByBroker
 from pika.exchange_type import ExchangeType
 
+from jobyard.delivery.rabbitmq.link import Link
 from jobyard.model.errors import ConfigurationError
 from jobyard.stores.urls import redacted
-
-RECONNECT_PAUSE = 0.25
 
 _EXAMPLE = "amqp://user:password@host:5672/vhost"
 _CONNECTING = {"heartbeat": "10", "socket_timeout": "4", "stack_timeout": "4"}
@@ -56,46 +54,54 @@ class Layout:
             raise ConfigurationError(f"the broker's URL: {detail}") from None
 
     @contextlib.contextmanager
-    def connection(self) -> Iterator[BlockingConnection]:
+    def link(self) -> Iterator[Link]:
         """A connection on which the queues of jobs are known to exist."""
-        connection = BlockingConnection(self.parameters)
-        try:
-            self._declare(connection)
-            yield connection
-        finally:
-            with contextlib.suppress(AMQPError):
-                connection.close()
+        with Link(self.parameters) as link:
+            self._declare(link)
+            yield link
 
-    def _declare(self, connection: BlockingConnection) -> None:
+    def _declare(self, link: Link) -> None:
         jobs = {
             "x-single-active-consumer": True,  # Two workers would store one queue out of order.
             "x-dead-letter-exchange": "",
             "x-dead-letter-routing-key": self.dead,
         }
+        # Since 3.12 every queue keeps its backlog on disk, and the argument is obsolete.
+        lazy = jobs | {"x-queue-mode": "lazy"} if link.server_version < (3, 12) else jobs
         wanted: dict[str, dict[str, Any]] = {self.dead: {}}
-        wanted |= dict.fromkeys(self.ordinary, jobs)
-        wanted |= dict.fromkeys(self.lazy, jobs | {"x-queue-mode": "lazy"})
-        channel = connection.channel()
+        wanted |= dict.fromkeys(self.ordinary, jobs) | dict.fromkeys(self.lazy, lazy)
         for name, arguments in wanted.items():
-            try:
-                channel.queue_declare(name, passive=True)  # One that exists is used as it is.
-            except ChannelClosedByBroker as error:
-                if error.reply_code != _NOT_FOUND:
-                    raise
-                channel = connection.channel()
-                channel.queue_declare(name, durable=True, arguments=arguments)
-        channel.exchange_declare(self.notices, ExchangeType.topic, durable=True)
-        channel.close()
+            # One that exists is used as it is. One that another client is making may be missed.
+            while not (
+                _declare_queue(link, name, passive=True)
+                or _declare_queue(link, name, durable=True, arguments=arguments)
+            ):
+                link.wait(0.05)
+        link.call(link.channel.exchange_declare, self.notices, ExchangeType.topic, durable=True)
 
-    def declare_notices(self, channel: BlockingChannel, pattern: str) -> str:
+    def declare_notices(self, link: Link, pattern: str) -> str:
         """The queue of notices for a queue name. That of a glob gets them all."""
-        name = f"{self.notices}.{pattern}"
-        channel.queue_declare(name, durable=True, auto_delete=True, arguments=_NOTICE_QUEUE)
-        channel.queue_bind(name, self.notices, "#" if _GLOB.search(pattern) else pattern)
+        name, channel = f"{self.notices}.{pattern}", link.channel
+        link.call(
+            channel.queue_declare, name, durable=True, auto_delete=True, arguments=_NOTICE_QUEUE
+        )
+        link.call(channel.queue_bind, name, self.notices, "#" if _GLOB.search(pattern) else pattern)
         return name
 
     def describe(self, error: BaseException) -> str:
         return f"the broker {self.location} cannot be used: {str(error) or repr(error)}"
+
+
+def _declare_queue(link: Link, name: str, **options: Any) -> bool:
+    """False if the broker does not find it."""
+    try:
+        link.call(link.channel.queue_declare, name, **options)
+    except ChannelClosedByBroker as error:
+        if error.reply_code != _NOT_FOUND:
+            raise
+        link.open_channel()
+        return False
+    return True
 
 
 def _split(url: str) -> tuple[str, dict[str, str]]:

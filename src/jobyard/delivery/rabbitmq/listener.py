@@ -8,19 +8,19 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pika import BasicProperties, BlockingConnection
-from pika.adapters.blocking_connection import BlockingChannel
-from pika.exceptions import AMQPError
+from pika import BasicProperties
 
 from jobyard.delivery.rabbitmq import messages
-from jobyard.delivery.rabbitmq.layout import RECONNECT_PAUSE
+from jobyard.delivery.rabbitmq.link import RECONNECT_PAUSE, Link
 from jobyard.delivery.trees import BATCH_BYTES, Tree, check_writable, send_sorting_out
 from jobyard.model.errors import InvalidJob, JobyardError, StoreUnavailable
 from jobyard.model.ids import new_id
@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("jobyard")
 
-_LOOK_EVERY = 1
+# Seconds.
 _FAREWELL = 1
+_BURST_PATIENCE = 5
 
 
 class _Delivery(NamedTuple):
@@ -59,8 +60,8 @@ class Listener:
         self._wake = wake
         self._patterns = patterns
         self._stopped = threading.Event()
-        self._connection: BlockingConnection | None = None
-        self._complaint: str | None = None
+        self._link: Link | None = None
+        self._lost_at = math.inf
         self._is_asked = self._was_empty = False
         self._ids_given: list[tuple[bytes, str]] = []
         """By digest: the ids made up for messages that are not yet acknowledged."""
@@ -75,7 +76,7 @@ class Listener:
         if not was_empty:
             self._is_asked = True
             self._nudge()
-        return not (was_empty or self._complaint)
+        return not was_empty and monotonic() < self._lost_at + _BURST_PATIENCE
 
     def stop(self) -> None:
         self._stopped.set()
@@ -83,20 +84,18 @@ class Listener:
         self._thread.join(_FAREWELL)
 
     def _nudge(self) -> None:
-        if connection := self._connection:
-            with contextlib.suppress(AMQPError, AssertionError, OSError):  # It has just closed.
-                connection.add_callback_threadsafe(lambda: None)
+        if link := self._link:
+            link.nudge()
 
     def _run(self) -> None:
         while not self._stopped.is_set():
             try:
-                with self._layout.connection() as self._connection:
+                with self._layout.link() as self._link:
                     # While it cannot store jobs, it leaves the queues to a worker that can.
                     check_writable(self._store())
-                    self._listen(self._connection)
+                    self._listen(self._link)
             except Exception as error:
                 self._complain(error)
-            self._connection = None
             for digest, id in self._ids_given:
                 self._ids_owed[digest].append(id)
             self._ids_given.clear()
@@ -108,45 +107,44 @@ class Listener:
                 return check_writable(self._store())
 
     def _complain(self, error: Exception) -> None:
-        if not (self._complaint or isinstance(error, JobyardError) or self._stopped.is_set()):
-            self._complaint = self._layout.describe(error)
-            log.error("%s; waiting for it", self._complaint)
+        if self._lost_at == math.inf and not isinstance(error, JobyardError):
+            self._lost_at = monotonic()
+            log.error("%s; waiting for it", self._layout.describe(error))
 
-    def _listen(self, connection: BlockingConnection) -> None:
-        channel, inbox, heard = connection.channel(), list[_Delivery](), set[str]()
+    def _listen(self, link: Link) -> None:
+        channel, inbox, heard = link.channel, list[_Delivery](), set[str]()
 
         def receive(_: object, method: Any, properties: BasicProperties, body: bytes) -> None:
             inbox.append(_Delivery(method.delivery_tag, method.redelivered, properties, body))
 
-        channel.add_on_cancel_callback(_raise_cancelled)
-        channel.basic_qos(prefetch_count=self._layout.prefetch)
+        channel.add_on_cancel_callback(lambda _: link.fail(_, LookupError("a queue was deleted")))
+        link.call(channel.basic_qos, prefetch_count=self._layout.prefetch)
         for queue in self._layout.job_queues:
-            channel.basic_consume(queue, receive)
-        if self._complaint:
+            link.call(channel.basic_consume, queue, receive)
+        if self._lost_at < math.inf:
             log.info("the broker is back")
-        self._complaint = None
+        self._lost_at = math.inf
         while not self._stopped.is_set():
             for pattern in set(self._patterns()) - heard:
-                queue = self._layout.declare_notices(channel, pattern)
-                channel.basic_consume(queue, partial(self._on_notice, pattern), auto_ack=True)
+                queue, hear = self._layout.declare_notices(link, pattern), self._on_notice
+                link.call(channel.basic_consume, queue, partial(hear, pattern), auto_ack=True)
                 heard.add(pattern)
             if self._is_asked and not inbox:
                 self._is_asked = False
-                counts = [channel.queue_declare(q, passive=True) for q in self._layout.job_queues]
-                connection.process_data_events(0)
-                self._was_empty = not inbox and not any(c.method.message_count for c in counts)
-            elif not inbox:
-                connection.process_data_events(_LOOK_EVERY)
-            if channel.is_closed:
-                raise ConnectionError("it closed the channel")
+                self._was_empty = not (self._count_ready(link) or inbox)
+            link.wait(0 if inbox or self._is_asked or self._stopped.is_set() else 1)
             if inbox:
-                self._take(channel, list(_first_batch(inbox)))
+                self._take(link, list(_first_batch(inbox)))
+
+    def _count_ready(self, link: Link) -> int:
+        look = partial(link.call, link.channel.queue_declare, passive=True)
+        return sum(look(queue).message_count for queue in self._layout.job_queues)
 
     def _on_notice(self, pattern: str, _: object, method: Any, *__: object) -> None:
         if fnmatchcase(method.routing_key, pattern):
             self._wake()
 
-    def _take(self, channel: BlockingChannel, batch: list[_Delivery]) -> None:
+    def _take(self, link: Link, batch: list[_Delivery]) -> None:
         self._was_empty = False
         good: list[tuple[_Delivery, Tree]] = []
         bad: list[tuple[_Delivery, str]] = []
@@ -156,17 +154,20 @@ class Listener:
                 good.append((one, messages.read(one.body, one.properties, self._tasks, make_id)))
             except InvalidJob as error:
                 bad.append((one, str(error)))
+            except Exception as error:  # As from a task's validator. It must not block the queue.
+                bad.append((one, f"{type(error).__name__}: {error}"))
         if good:
             refusals = send_sorting_out([tree for _, tree in good], self._add)
             bad += [(good[index][0], reason) for index, reason in refusals.items()]
         if self._ids_given:
             # After an acknowledgement that may or may not have arrived, a redelivery cannot be
             # told from a twin. So make sure of the connection while the ids are still of use.
-            channel.basic_qos(prefetch_count=self._layout.prefetch)
+            link.call(link.channel.basic_qos, prefetch_count=self._layout.prefetch)
             self._ids_given.clear()
-        kept = self._bury(channel, bad) if bad else set()
+        kept = self._bury(link, bad) if bad else set()
         if last := max((one.tag for one in batch if one.tag not in kept), default=None):
-            channel.basic_ack(last, multiple=True)
+            link.channel.basic_ack(last, multiple=True)
+            link.wait(0)
 
     def _add(self, jobs: Tree) -> None:
         self._store().add(jobs, waive_capacity=True)
@@ -185,7 +186,7 @@ class Listener:
         self._ids_given.append((digest, id))
         return id
 
-    def _bury(self, channel: BlockingChannel, bad: list[tuple[_Delivery, str]]) -> set[int]:
+    def _bury(self, link: Link, bad: list[tuple[_Delivery, str]]) -> set[int]:
         """Returns the tags of those that went back to their queue instead."""
         dead = self._layout.dead
         letters = [messages.dead_letter(dead, one.body, one.properties, why) for one, why in bad]
@@ -195,7 +196,7 @@ class Listener:
             # As under a memory alarm, which only taking the good messages will end.
             self._stopped.wait(RECONNECT_PAUSE)
             for one, _ in bad:
-                channel.basic_nack(one.tag, requeue=True)
+                link.channel.basic_nack(one.tag, requeue=True)
             return {one.tag for one, _ in bad}
         for _, why in bad:
             log.warning("moved a message to %s: %.300s", dead, why)
@@ -209,7 +210,3 @@ def _first_batch(inbox: list[_Delivery]) -> Iterator[_Delivery]:
         size += len(inbox[count].body)
         count += 1
     del inbox[:count]
-
-
-def _raise_cancelled(_: object) -> None:
-    raise ConnectionError("one of its queues was deleted")

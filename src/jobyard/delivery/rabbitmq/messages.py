@@ -85,8 +85,6 @@ def _fields(job: NewJob) -> dict[str, Any]:
         for name in options.__struct_fields__:
             if (value := getattr(options, name)) is not UNSET:
                 fields[name] = value
-        if options.timeout is None:
-            fields["no_timeout"] = True
     if not profile.plain:
         fields |= {name: value for name, value in _rarer(profile).items() if value is not None}
     return fields

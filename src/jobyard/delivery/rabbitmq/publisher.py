@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
-from pika import BasicProperties, SelectConnection
-from pika.adapters.select_connection import IOLoop
-from pika.channel import Channel
+from pika import BasicProperties
 from pika.spec import Basic
 
-from jobyard.delivery.rabbitmq.layout import RECONNECT_PAUSE, Layout
+from jobyard.delivery.rabbitmq.layout import Layout
+from jobyard.delivery.rabbitmq.link import RECONNECT_PAUSE, Link
 from jobyard.model.errors import InvalidJob, JobyardError, StoreUnavailable
 
 log = logging.getLogger("jobyard")
 
 _NOTICE_GAP = 0.002
 _FAREWELL = 0.5
+_MOST_TRIES = 3
 _TOO_LARGE = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
 
 
@@ -36,7 +34,9 @@ class _Batch:
     def __init__(self, messages: Sequence[Message]) -> None:
         self.messages = messages
         self.unconfirmed = len(messages)
-        self.published = False
+        self.link: Link | None = None
+        """Where it was last published."""
+        self.tries = 0
         self.heard_at = monotonic()
         self.error: JobyardError | None = None
         self.done = threading.Event()
@@ -52,7 +52,7 @@ class Publisher:
         self._lock = threading.Lock()
         self._batches: list[_Batch] = []
         self._notices: set[str] = set()
-        self._loop: IOLoop | None = None
+        self._link: Link | None = None
         """Set while the connection is ready for messages."""
         self._closed = False
         self._hurry = threading.Event()
@@ -62,17 +62,19 @@ class Publisher:
 
     def send(self, messages: Sequence[Message], patience: float) -> None:
         """Return once all are confirmed, or raise after `patience` seconds with no confirmation."""
-        if self._loop and (fault := self.fault):  # Stalled: more would only pile up in memory.
+        if self._link and (fault := self.fault):  # Stalled: more would only pile up in memory.
             raise StoreUnavailable(fault)
         batch = _Batch(messages)
         with self._lock:
             self._batches.append(batch)
         try:
-            self._soon(self._publish_batches)
+            self._nudge()
             self._hurry.set()
             while not batch.done.wait(batch.heard_at + patience - monotonic()):
                 if monotonic() >= batch.heard_at + patience:
-                    raise StoreUnavailable(self._stall("it does not confirm messages"))
+                    raise StoreUnavailable(
+                        self.fault or self._stall("it does not confirm messages")
+                    )
         finally:
             with self._lock:
                 self._batches.remove(batch)
@@ -86,125 +88,115 @@ class Publisher:
                 is_first = not self._notices
                 self._notices.update(queues)
             if is_first:
-                self._soon(self._publish_notices)
+                self._nudge()
 
     def close(self) -> None:
         self._closed = True
         self._hurry.set()
-        self._soon(self._hang_up)
-        if self._loop and self.fault is None:
+        self._nudge()
+        if self._link and self.fault is None:
             self._thread.join(_FAREWELL)
 
-    def _soon(self, work: Callable[[], None]) -> None:
-        with self._lock:
-            if self._loop:
-                self._loop.add_callback_threadsafe(work)
+    def _nudge(self) -> None:
+        if link := self._link:
+            link.nudge()
 
     def _stall(self, why: str) -> str:
-        self.fault = fault = self.fault or f"the broker {self._layout.location} is stalled: {why}"
+        self.fault = fault = f"the broker {self._layout.location} is stalled: {why}"
         return fault
 
     # The rest runs on the publisher's thread.
 
     def _run(self) -> None:
-        while not self._closed or self._batches:
+        while self._is_wanted():
+            self._hurry.clear()
             try:
-                self._serve()
+                with self._layout.link() as link:
+                    self._serve(link)
             except Exception as error:
-                self._hurry.clear()
                 self._give_up(self._layout.describe(error))
-                self._hurry.wait(RECONNECT_PAUSE)
+            self._hurry.wait(0 if self._unanswered() else RECONNECT_PAUSE)
+
+    def _is_wanted(self) -> bool:
+        return not self._closed or bool(self._unanswered())
+
+    def _unanswered(self) -> list[_Batch]:
+        return [batch for batch in list(self._batches) if not batch.done.is_set()]
 
     def _give_up(self, fault: str) -> None:
-        if not self._complained:
+        if not (self._complained or self._closed):
             log.warning("%s", fault)
         self.fault, self._complained = fault, True
         with self._lock:
             self._notices.clear()
-            for batch in self._batches:
-                _end(batch, StoreUnavailable(fault))
+        for batch in self._unanswered():
+            _end(batch, StoreUnavailable(fault))
 
-    def _serve(self) -> None:
-        """One connection's life. Raises unless it is worth trying again at once."""
-        with self._layout.connection():
-            pass
+    def _serve(self, link: Link) -> None:
+        """Returns when a connection that was in use ends. The next one sends again what it left
+        unconfirmed, which the jobs' ids make harmless.
+        """
         self._unconfirmed: dict[int, _Batch | None] = {}
-        self._tag = 0
-        self._noticed_at = 0.0
-        self._ending: BaseException | None = None
-        began = monotonic()
-        with contextlib.closing(IOLoop()) as loop:
-            ended = partial(self._on_end, loop)
-            self._connection = SelectConnection(
-                self._layout.parameters, self._on_open, ended, ended, loop
-            )
-            try:
-                loop.start()
-            finally:
-                with self._lock:
-                    was_ready, self._loop = self._loop is not None, None
-        assert self._ending
-        if was_ready and (limit := _TOO_LARGE.search(str(self._ending))):
-            self._refuse_larger_than(int(limit[1]))
-        elif not self._closed and (not was_ready or monotonic() - began < RECONNECT_PAUSE):
-            raise self._ending
-
-    def _refuse_larger_than(self, limit: int) -> None:
-        for batch in list(self._batches):
-            if (size := max(len(message.body) for message in batch.messages)) > limit:
-                text = f"a message of {size:,} bytes is over the broker's limit of {limit:,}"
-                _end(batch, InvalidJob(text))
-
-    def _on_open(self, _: object) -> None:
-        self._connection.add_on_connection_blocked_callback(self._on_blocked)
-        self._connection.add_on_connection_unblocked_callback(self._on_unblocked)
-        self._connection.channel(on_open_callback=self._on_channel)
-
-    def _on_channel(self, channel: Channel) -> None:
-        self._channel, self._blocked = channel, False
-        channel.add_on_close_callback(lambda _, error: self._hang_up(error))
-        channel.add_on_return_callback(self._on_return)
-        channel.confirm_delivery(self._on_confirm, self._on_ready)
-
-    def _on_ready(self, _: object) -> None:
+        self._tag, self._noticed_at, self._blocked = 0, 0.0, False
+        link.connection.add_on_connection_blocked_callback(self._on_blocked)
+        link.connection.add_on_connection_unblocked_callback(self._on_unblocked)
+        link.channel.add_on_return_callback(self._on_return)
+        link.call(link.channel.confirm_delivery, self._on_confirm)
         if self._complained:
             log.info("the broker is back")
-        with self._lock:
-            self._loop = self._connection.ioloop
-            self.fault, self._complained = None, False
-            for batch in self._batches:  # Their ids make it harmless to send them again.
-                batch.published, batch.unconfirmed = False, len(batch.messages)
-        self._publish_batches()
-        self._publish_notices()
-        if self._closed and not self._batches:
-            self._hang_up()
+        self.fault, self._complained, self._link = None, False, link
+        try:
+            while self._is_wanted():
+                if not (self._blocked or self._unconfirmed):
+                    self.fault = None
+                self._publish_batches(link)
+                link.wait(self._publish_notices(link))
+            self._noticed_at = 0
+            self._publish_notices(link)
+        except Exception as error:
+            self._end_hopeless(error)
+        finally:
+            self._link = None
+
+    def _end_hopeless(self, error: Exception) -> None:
+        limit = _TOO_LARGE.search(str(error))
+        for batch in self._unanswered():
+            size = max(len(message.body) for message in batch.messages)
+            if limit and size > int(limit[1]):
+                text = (
+                    f"a message of {size:,} bytes is over the broker's limit of {int(limit[1]):,}"
+                )
+                _end(batch, InvalidJob(text))
+            elif batch.tries >= _MOST_TRIES:
+                _end(batch, StoreUnavailable(self._layout.describe(error)))
 
     def _on_blocked(self, _: object, frame: Any) -> None:
         self._blocked = True
         log.warning("%s", self._stall(frame.method.reason))
 
     def _on_unblocked(self, *_: object) -> None:
-        self._blocked, self.fault = False, None
+        self._blocked = False
 
-    def _publish_batches(self) -> None:
-        for batch in list(self._batches):
-            if self._channel.is_open and not (batch.published or batch.done.is_set()):
-                batch.published = True
+    def _publish_batches(self, link: Link) -> None:
+        for batch in self._unanswered():
+            if batch.link is not link:
+                batch.link, batch.unconfirmed = link, len(batch.messages)
+                batch.tries += 1
                 for queue, body, properties in batch.messages:
-                    self._channel.basic_publish("", queue, body, properties, mandatory=True)
+                    link.channel.basic_publish("", queue, body, properties, mandatory=True)
                     self._await_confirmation(batch)
-                batch.heard_at = monotonic()
 
-    def _publish_notices(self) -> None:
+    def _publish_notices(self, link: Link) -> float:
+        """Returns how soon to call it again."""
         if (wait := self._noticed_at + _NOTICE_GAP - monotonic()) > 0:
-            self._connection.ioloop.call_later(wait, self._publish_notices)
-            return
+            return wait
         with self._lock:
             queues, self._notices = self._notices, set()
-        for queue in queues if self._channel.is_open else ():
-            self._channel.basic_publish(self._layout.notices, queue, b"")
+        for queue in queues:
+            link.channel.basic_publish(self._layout.notices, queue, b"")
             self._await_confirmation(None)
             self._noticed_at = monotonic()
+        return 1
 
     def _await_confirmation(self, batch: _Batch | None) -> None:
         self._tag += 1
@@ -222,22 +214,12 @@ class Publisher:
                     _end(batch, StoreUnavailable(text))
                 elif not batch.unconfirmed:
                     batch.done.set()
-        if not self._blocked:
-            self.fault = None
 
     def _on_return(self, _: object, method: Any, *__: object) -> None:
         """Its confirmation is about to follow, and must not count. Reconnecting makes the queue."""
         self._unconfirmed.clear()
-        self._hang_up(LookupError(f"the queue {method.routing_key!r} was deleted"))
-
-    def _hang_up(self, reason: BaseException | None = None) -> None:
-        self._ending = self._ending or reason
-        if self._connection.is_open:
-            self._connection.close()
-
-    def _on_end(self, loop: IOLoop, _: object, error: BaseException) -> None:
-        self._ending = self._ending or error
-        loop.stop()
+        assert self._link
+        self._link.fail(None, LookupError(f"the queue {method.routing_key!r} was deleted"))
 
 
 def _end(batch: _Batch, error: JobyardError) -> None:

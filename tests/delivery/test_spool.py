@@ -1,0 +1,200 @@
+import asyncio
+import contextlib
+import os
+import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from jobyard import InvalidJob, JobFailed, Limits, Spec, StoreUnavailable, parallel, pipeline
+from tests.support.backends import SERVERS
+from tests.support.proxy import Proxy
+from tests.support.waiting import DEADLINE, wait_until
+
+KILLED_PRODUCER = """
+import os, sys
+from jobyard import App, Spec
+store, namespace, first, last = sys.argv[1:]
+app = App(store, namespace=namespace, spool="spool.db")
+for n in range(int(first), int(last)):
+    app.enqueue(Spec("note", {"n": n}))
+os.kill(os.getpid(), 9)
+"""
+
+
+def stored(app):
+    return [job.params["n"] for job in app.jobs()][::-1]
+
+
+def waiting(app):
+    return app.courier().spool.counts().get(app.settings.namespace, 0)
+
+
+def test_spooled_jobs_run_once_in_order_with_their_ids(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool)
+    jobs = [app.note.enqueue(0), asyncio.run(app.note.aenqueue(1))]
+    jobs += app.enqueue_many(app.note.spec(n) for n in range(2, 1500))
+    assert waiting(app) == 1500
+    disk.mount()
+    jobs += [app.note.enqueue(n) for n in range(1500, 1510)]  # Behind whatever is still spooled.
+    with app.worker(concurrency=1):
+        assert jobs[-1].result(DEADLINE) == 1509
+    assert app.ran == list(range(1510))
+    assert [info.id for info in app.jobs()][::-1] == [job.id for job in jobs]
+    assert {type(job.id) for job in jobs} == {str}
+    assert {info.attempts for info in app.jobs()} == {0}
+    assert waiting(app) == 0
+
+
+def test_an_idle_producer_sends_its_jobs_on_and_result_waits_for_them(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool)
+    job = app.enqueue(pipeline(parallel(map(app.note.spec, (1, 2))), app.note.spec(3)))
+    with make_app(disk.mount()).worker():
+        assert job.result(DEADLINE) == 3
+
+
+def test_no_job_is_spooled_while_the_store_answers(make_app, disk, spool):
+    app = make_app(disk.mount(), spool=spool)
+    assert app.note.enqueue(1).info().state == "ready"
+    assert waiting(app) == 0
+
+
+def test_only_the_first_enqueue_waits_for_a_store_that_hangs(make_app, disk, spool, monkeypatch):
+    app = make_app(disk.mount(), spool=spool)
+    app.note.enqueue(0)
+    tries, add = [], app.store.add
+    monkeypatch.setattr(app.store, "add", lambda *a, **k: tries.append(a) or add(*a, **k))
+    with contextlib.closing(sqlite3.connect(disk.path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        for n in range(1, 20):
+            app.note.enqueue(n)
+        assert len(tries) == 1
+    wait_until(lambda: stored(app) == list(range(20)))
+
+
+@pytest.mark.stores(*SERVERS)
+def test_a_write_whose_reply_was_lost_is_spooled_and_not_doubled(make_app, backend, url, spool):
+    with Proxy(backend.port) as proxy:
+        app, witness = make_app(proxy.url(url), spool=spool), make_app(url)
+        app.note.enqueue(0)
+        add = app.store.add
+
+        def add_then_lose_the_reply(jobs, **options):
+            del app.store.add
+            add(jobs, **options)
+            proxy.refuse()
+            return add(jobs, **options)
+
+        app.store.add = add_then_lose_the_reply
+        app.note.enqueue(1)
+        app.note.enqueue(2)
+        assert (stored(witness), waiting(app)) == ([0, 1], 2)
+        proxy.heal()
+        wait_until(lambda: waiting(app) == 0)
+        assert stored(witness) == [0, 1, 2]
+
+
+def test_a_successor_sends_what_killed_producers_left(make_app, disk, spool, namespace, python):
+    with ThreadPoolExecutor(2) as pool:
+        spans = [(0, 50), (100, 150)]
+        runs = pool.map(lambda s: python("-c", KILLED_PRODUCER, disk.url, namespace, *s), spans)
+        assert [run.returncode for run in runs] == [-signal.SIGKILL] * 2
+    app = make_app(disk.mount(), spool=spool)
+    app.note.enqueue(200)
+    found = wait_until(lambda: len(stored(app)) == 101 and stored(app))
+    assert [n for n in found if n < 100] == list(range(50))
+    assert [n for n in found if n >= 100] == [*range(100, 150), 200]
+    assert found[-1] == 200
+
+
+def test_the_flush_command(make_app, disk, namespace, python):
+    def flush(*words):
+        return python("-m", "jobyard", "spool", "flush", *words)
+
+    python("-c", KILLED_PRODUCER, disk.url, namespace, 0, 3)
+    where = ("--store", disk.url, "--namespace", namespace)
+    assert "say where the jobs belong" in flush("spool.db").stderr
+    assert "no spool file typo.db" in flush("typo.db", *where).stderr
+    down = flush("spool.db", *where)
+    assert (down.returncode, "3 jobs are still in the spool" in down.stderr) == (1, True)
+    app = make_app(disk.mount())
+    other = flush("spool.db", "--store", disk.url)
+    assert (other.returncode, f"--namespace: {namespace}" in other.stderr) == (1, True)
+    done = flush("--spool", "spool.db", *where)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Sent 3 jobs.\n", "")
+    assert stored(app) == [0, 1, 2]
+
+
+def test_unique_is_refused_and_capacity_waived(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool, limits={"default": Limits(capacity=1)})
+
+    async def both():
+        calls = [app.note.using(unique="k").aenqueue(9), app.note.aenqueue(0)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    refusal, _ = asyncio.run(both())
+    assert isinstance(refusal, InvalidJob) and isinstance(refusal, StoreUnavailable)
+    assert "unique" in str(refusal)
+    app.note.enqueue(1)
+    disk.mount()
+    wait_until(lambda: waiting(app) == 0)
+    assert stored(app) == [0, 1]
+    first = app.note.using(unique="k", queue="roomy").enqueue(2)
+    assert app.note.using(unique="k", queue="roomy").enqueue(3) == first
+
+
+def test_time_in_the_spool_counts(make_app, disk, spool):
+    app, hour = make_app(disk.url, spool=spool), timedelta(hours=1)
+    later = app.note.using(delay=hour)
+    before = datetime.now(UTC)
+    delayed, flow = later.enqueue(0), app.enqueue(pipeline(later.spec(1), later.spec(2)))
+    stale = app.note.using(expires=0.001).enqueue(3)
+    after = datetime.now(UTC)
+    wait_until(lambda: datetime.now(UTC) > after + timedelta(milliseconds=2))
+    disk.mount()
+    with app.worker(), pytest.raises(JobFailed, match=r"(?i)expire"):
+        stale.result(DEADLINE)
+    first, second = app.store.children(flow.id, 0, 2)
+    assert before + hour <= delayed.info().run_at <= after + hour
+    assert before + hour <= app.job(first.id).info().run_at <= after + hour
+    assert second.due_at is None  # Its hour starts at its turn.
+
+
+def test_a_transaction_is_never_spooled(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool)
+    with contextlib.closing(sqlite3.connect(":memory:")) as mine:  # noqa: SIM117
+        with pytest.raises((InvalidJob, StoreUnavailable)):
+            app.enqueue(Spec("note"), connection=mine)
+    assert waiting(app) == 0
+
+
+def test_a_spool_that_cannot_be_written_hides_nothing(make_app, disk, tmp_path, caplog):
+    app = make_app(disk.url, spool=tmp_path / "absent" / "spool.db")
+    with pytest.raises(StoreUnavailable, match="the spool"):
+        app.note.enqueue(0)
+    disk.mount()
+    wait_until(lambda: app.courier()._is_store_open())
+    assert app.note.enqueue(1).info().state == "ready"
+    assert "no job can be spooled" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_spools_and_flushes_by_itself(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool)
+    app.note.enqueue(0)
+    closed, close = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.read(closed, 1)
+            app.note.enqueue(1)
+            disk.mount()
+            wait_until(lambda: waiting(app) == 0)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    app.close()
+    os.write(close, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    assert stored(app) == [0, 1]
