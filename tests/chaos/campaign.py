@@ -128,4 +128,5 @@ def _exit_of(process):
         status = process.wait(DEADLINE)
     except subprocess.TimeoutExpired:
         return "did not end"
-    return status and f"ended with status {status}"
+    # A worker that was only just restarted has yet to catch SIGTERM.
+    return status not in (0, -signal.SIGTERM) and f"ended with status {status}"

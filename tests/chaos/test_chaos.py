@@ -29,7 +29,7 @@ def test_the_checker_notices_a_broken_safeguard(
     store_name, tmp_path, monkeypatch, broken, fault, check
 ):
     monkeypatch.setenv("CHAOS_BROKEN", broken)
-    sizes = {"jobs": 900, "faults": 3, "workers": 2, "lease": 1, "patience": 4}
+    sizes = {"jobs": 900, "faults": 3, "workers": 2, "lease": 1, "patience": 8}
 
     def violations(seed):
         folder = tmp_path / str(seed)

@@ -19,7 +19,8 @@ def mongod():
         missing("MongoDB")
     if platform.machine() == "x86_64":
         return [str(installed)]
-    return ["qemu-x86_64", "-L", "/usr/x86_64-linux-gnu", "-cpu", "max", str(installed)]
+    cpu = "Nehalem,+avx,+xsave,+pclmulqdq"  # The least that it runs on is the quickest to emulate.
+    return ["qemu-x86_64", "-L", "/usr/x86_64-linux-gnu", "-cpu", cpu, str(installed)]
 
 
 class Backend:

@@ -23,7 +23,8 @@ _ONE_REPLY = 1_000_000
 """A batch size at which only the 16 MB of a reply splits an answer."""
 _MANY = 50
 _MOST_VALUES = 5000
-"""So many ids or names of the greatest length fit in the 16 MB of a command."""
+SHORT_VALUE = 500
+"""`_MOST_VALUES` of so many characters, which any id or name is within, fit a command's 16 MB."""
 _DUPLICATE_KEY = 11000
 
 

@@ -9,7 +9,16 @@ from pymongo import InsertOne, UpdateMany
 
 from jobyard.model.records import Claimed, ClaimRequest, NewJob
 from jobyard.stores.contract import LOOKAHEAD, STEP
-from jobyard.stores.mongodb.commands import NOW, exists, first, look_up, only, pieces, setting
+from jobyard.stores.mongodb.commands import (
+    NOW,
+    SHORT_VALUE,
+    exists,
+    first,
+    look_up,
+    only,
+    pieces,
+    setting,
+)
 from jobyard.stores.mongodb.entries import Entries, old_history
 from jobyard.stores.mongodb.layout import (
     IS_READY,
@@ -142,20 +151,21 @@ class MongoTables(Listings, Entries):
         self._change([(seqs, {"state": RUNNING} | lease)])
 
     def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
-        by_result = defaultdict(list)
-        for seq, result in results.items():
-            by_result[result].append(seq)
+        held = {"token": token, "state": RUNNING, "stop": {"$in": [0, None]}}
         ending = {"state": COMPLETED, "finished_at": self.now(), "prune_at": prune_at}
-        ending |= {"notes": None, "gate": None}
-        changes = [(seqs, ending | {"result": result}) for result, seqs in by_result.items()]
-        return self._change(changes, token=token, state=RUNNING, stop={"$in": [0, None]})
+        # Many short results share a statement, in which each job looks up its own.
+        short = [seq for seq, result in results.items() if len(result) <= SHORT_VALUE]
+        writes = []
+        for seqs in [*pieces(short), *([seq] for seq in results.keys() - short)]:
+            texts = {"$literal": [results[seq] for seq in seqs]}
+            own = {"$arrayElemAt": [texts, {"$indexOfArray": [{"$literal": seqs}, "$_id"]}]}
+            change = [{"$set": ending | {"result": own}}, {"$unset": ["notes", "gate"]}]
+            writes.append(UpdateMany({"_id": {"$in": seqs}} | held, change, hint="_id_"))
+        return self._apply(self._db.jobs, writes, size=len(results))
 
-    def _change(self, changes: Sequence[tuple[Sequence[int], Document]], **where: Any) -> int:
-        writes = [
-            UpdateMany({"_id": {"$in": list(seqs)}} | where, setting(fields), hint="_id_")
-            for seqs, fields in changes
-        ]
-        return self._apply(self._db.jobs, writes, size=sum(len(seqs) for seqs, _ in changes))
+    def _change(self, changes: Sequence[tuple[Sequence[int], Document]]) -> None:
+        writes = [UpdateMany({"_id": {"$in": list(seqs)}}, setting(to)) for seqs, to in changes]
+        self._apply(self._db.jobs, writes, size=sum(len(seqs) for seqs, _ in changes))
 
     # Rows for the rules
 
