@@ -1,0 +1,3 @@
+module jobyard
+
+go 1.19

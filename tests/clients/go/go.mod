@@ -1,0 +1,7 @@
+module sample
+
+go 1.19
+
+require jobyard v0.0.0
+
+replace jobyard => ../../../clients/go
