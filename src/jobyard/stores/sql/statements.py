@@ -43,7 +43,7 @@ READY_IN = {
     False: f"{{by_state}} WHERE state = 'ready' AND lane < {GROUPED} AND queue",
     True: f"{{by_turn}} WHERE state = 'ready' AND lane >= {GROUPED} AND {{turn_queue}}",
 }
-READY_ORDER = {False: "lane, {place}", True: "lane, due_at, seq"}
+READY_ORDER = {False: "lane, {place}", True: "lane, {turn_at}, seq"}
 
 
 def usual_words(jobs: str, tallies: str, entries: str) -> dict[str, str]:
@@ -64,6 +64,7 @@ def usual_words(jobs: str, tallies: str, entries: str) -> dict[str, str]:
         "place": "seq",
         "expiry": "expires_at",
         "held_key": "unique_key",
+        "turn_at": "due_at",
         "turn_queue": "queue",
         "wide_queue": "queue",
         # Columns that must not draw a planner to by_state.
@@ -74,6 +75,12 @@ def usual_words(jobs: str, tallies: str, entries: str) -> dict[str, str]:
         "replacing_entry": """ON CONFLICT (kind, name, part)
             DO UPDATE SET value = excluded.value, prune_at = excluded.prune_at""",
     }
+
+
+def numbered(sql: str) -> str:
+    """With `$1`, `$2` and so on for its `?`."""
+    first, *pieces = sql.split("?")
+    return first + "".join(f"${number}{piece}" for number, piece in enumerate(pieces, 1))
 
 
 class Statements(Tables):

@@ -27,9 +27,9 @@ from jobyard.stores.transactional.tables import (
 )
 
 RULE_ROW = ", ".join(RULE_COLUMNS)
-CLAIMED_WITH = """seq, id, task, {args}, options, attempts, 100 - lane + {grouped}, group_name,
+CLAIMED_WITH = f"""seq, id, task, {{args}}, options, attempts, 100 - lane % {GROUPED}, group_name,
     notes, CASE WHEN parent IS NULL AND follow_ups IS NULL THEN 0 ELSE 1 END"""
-_LIGHT_ARGS = "CASE WHEN careful = 0 THEN args ELSE '' END"
+_LIGHT_CLAIMED = CLAIMED_WITH.format(args="CASE WHEN careful = 0 THEN args ELSE '' END")
 PLAIN_COLUMNS = "id, args, state, queue, lane, task, options, created_at, due_at"
 STORED_IDS = "SELECT id FROM {by_id} WHERE id {in_texts}"
 KEY_HOLDERS = """SELECT unique_key, id FROM {by_key}
@@ -67,7 +67,6 @@ class SqlTables(Tallies, Listing):
         return Survey(self.now(), rows[0][0], [QueueSurvey(*row[1:]) for row in rows])
 
     def ready(self, queue: str, grouped: bool, limit: int, request: ClaimRequest) -> list[Claimed]:
-        columns = CLAIMED_WITH.format(args=_LIGHT_ARGS, grouped=GROUPED if grouped else 0)
         order = READY_ORDER[grouped]
         source = f"{READY_IN[grouped]} = ? AND (expires_at IS NULL OR expires_at > ?)"
         parameters: list[Any] = [queue, self.now()]
@@ -83,12 +82,14 @@ class SqlTables(Tallies, Listing):
             if horizon:
                 source += f" AND ({order}) < ({', '.join('?' * len(horizon[0]))})"
                 parameters += horizon[0]
-        rows = self.query(
-            f"SELECT {columns} FROM {source} ORDER BY {order} LIMIT ? {{skip_locked}}",
-            *parameters,
-            limit,
-        )
-        shared = (queue, request.token)
+        source += f" ORDER BY {order} LIMIT ? {{skip_locked}}"
+        return self._claimed(source, [*parameters, limit], queue, request.token)
+
+    def _claimed(
+        self, source: str, parameters: Sequence[Any], queue: str, token: str
+    ) -> list[Claimed]:
+        rows = self.query(f"SELECT {_LIGHT_CLAIMED} FROM {source}", *parameters)
+        shared = (queue, token)
         return [Claimed(*row + shared) for row in rows]
 
     def args(self, seqs: Sequence[int]) -> dict[int, str]:

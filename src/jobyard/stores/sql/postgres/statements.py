@@ -4,16 +4,14 @@ None joins the jobs to its batch. It finds them by key and looks each one up in 
 leaves the planner no choice to get wrong.
 """
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import count
 
 from msgspec import structs
 
 from jobyard.model.times import MINUTE
 from jobyard.stores.sql.server.connection import FROZEN_AFTER
-from jobyard.stores.sql.statements import READY_IN, READY_ORDER, Values, usual_words
+from jobyard.stores.sql.statements import READY_IN, READY_ORDER, Values, numbered, usual_words
 from jobyard.stores.sql.tables import CLAIMED_WITH, PLAIN_COLUMNS
 from jobyard.stores.transactional.rows import COLUMNS, Row
 from jobyard.stores.transactional.tables import CURRENT
@@ -70,7 +68,7 @@ CLAIM = f"""WITH picked AS (
     WHERE seq = ANY((
         SELECT seqs[:COALESCE(array_position(carefuls, 1, $3 + 1) - 1, $2)] FROM picked
     )::bigint[])
-    RETURNING {CLAIMED_WITH.format(args="args", grouped=0)}"""
+    RETURNING {CLAIMED_WITH.format(args="args")}"""
 
 # $1 seqs, $2 [token, result] by seq, $3 now, $4 prune_at.
 _COMPLETE = """UPDATE {jobs} SET state = 'completed', notes = NULL, gate = NULL,
@@ -138,11 +136,6 @@ def spelled(sql: str, namespace: str, schema: str = "") -> str:
         place="seq + 0",
     )
     return sql.format_map(words)
-
-
-def numbered(sql: str) -> str:
-    numbers = count(1)
-    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
 
 
 @lru_cache(maxsize=1024)

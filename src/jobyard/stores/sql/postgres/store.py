@@ -16,6 +16,7 @@ from jobyard.stores.sql.postgres import checkup, statements, wakeups
 from jobyard.stores.sql.postgres.connection import PostgresConnection, settings_of
 from jobyard.stores.sql.postgres.statements import render
 from jobyard.stores.sql.postgres.tables import PostgresTables, args_by_id, plain_values
+from jobyard.stores.sql.postgres.visit import PostgresVisit
 from jobyard.stores.sql.server.address import address_of, switch
 from jobyard.stores.sql.server.store import ServerStore
 from jobyard.stores.sql.tallies import SHARDS
@@ -34,6 +35,8 @@ _IS_CREATED = """SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = 
 
 
 class PostgresStore(ServerStore[PostgresConnection]):
+    _visit_type = PostgresVisit
+
     def __init__(self, url: str, namespace: str, retention: Retention) -> None:
         super().__init__(url, namespace, retention)
         address = address_of(url)

@@ -4,7 +4,7 @@ import random
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from time import monotonic, sleep
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jobyard.model.errors import ConfigurationError, StoreUnavailable
 from jobyard.model.records import NewJob, Retention, ScheduleRecord
@@ -12,7 +12,9 @@ from jobyard.stores.contract import CALL_DEADLINE, SCHEMA_VERSION
 from jobyard.stores.sql.server.connection import CONNECT_TIME, Locked, Lost, SchemaGone
 from jobyard.stores.sql.server.pool import C, Pool
 from jobyard.stores.sql.server.tables import KeyInDoubt, ServerTables
-from jobyard.stores.transactional.store import TransactionalStore
+from jobyard.stores.sql.server.visit import ServerVisit
+from jobyard.stores.sql.within.guests import Guest
+from jobyard.stores.sql.within.store import SqlStore
 from jobyard.stores.transactional.tables import Collision, Tables
 from jobyard.stores.urls import redacted
 
@@ -28,11 +30,14 @@ class Refused(Exception):
     """The server will not let this user into this database."""
 
 
-class ServerStore(TransactionalStore, Generic[C]):
+class ServerStore(SqlStore, Generic[C]):
+    _visit_type: type[ServerVisit]
+
     def __init__(self, url: str, namespace: str, retention: Retention) -> None:
         super().__init__(redacted(url), namespace, retention)
         self._pool = Pool(self._connect)
         self._has_connected = self._has_schema = False
+        self._home: list[Any] = []
 
     @abstractmethod
     def _connect(self, deadline: float) -> C:
@@ -140,6 +145,11 @@ class ServerStore(TransactionalStore, Generic[C]):
                     reason = "a transaction that is still open has added a job with this unique key"
                     raise self._unavailable(reason) from None
                 sleep(pause := min(0.5, 2 * pause))  # With no lock held, so that workers go on.
+
+    def _visit(self, guest: Guest) -> ServerVisit:
+        visit = self._visit_type(guest, self.location, self.namespace, self._read)
+        visit.home = self._home
+        return visit
 
     def advance_schedule(
         self, before: ScheduleRecord | None, after: ScheduleRecord, jobs: Sequence[NewJob]

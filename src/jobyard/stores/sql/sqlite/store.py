@@ -6,16 +6,21 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jobyard.model.errors import ConfigurationError, JobyardError
 from jobyard.model.records import Finding, NewJob, Retention
 from jobyard.stores.contract import SCHEMA_VERSION, check_version
 from jobyard.stores.sql.sqlite.connection import SharedConnection
-from jobyard.stores.sql.sqlite.tables import SqliteTables, render
-from jobyard.stores.transactional.store import TransactionalStore, are_plain
+from jobyard.stores.sql.sqlite.tables import SqliteTables, schema_of
+from jobyard.stores.sql.within.store import SqlStore
+from jobyard.stores.transactional.store import are_plain
 from jobyard.stores.transactional.tables import Tables
 from jobyard.stores.urls import scheme_of
+
+if TYPE_CHECKING:
+    from jobyard.stores.sql.within.guests import Guest
+    from jobyard.stores.sql.within.steps import Visit
 
 T = TypeVar("T")
 
@@ -26,7 +31,7 @@ _LARGE_COMMIT = 200
 _LONG_LOG = 16 * 2**20
 
 
-class SqliteStore(TransactionalStore):
+class SqliteStore(SqlStore):
     remote = False
 
     def __init__(self, url: str, namespace: str, retention: Retention) -> None:
@@ -42,10 +47,12 @@ class SqliteStore(TransactionalStore):
         self.time_skipped = 0
         """Moves the clock on, for `app.testing()`."""
 
-    def _tables(self, connection: sqlite3.Connection) -> SqliteTables:
+    def _clock(self) -> int:
         # A file has no clock but its machine's.
-        now = time.clock_gettime_ns(time.CLOCK_REALTIME) // 1000 + self.time_skipped
-        return SqliteTables(connection, self.namespace, now)
+        return time.clock_gettime_ns(time.CLOCK_REALTIME) // 1000 + self.time_skipped
+
+    def _tables(self, connection: sqlite3.Connection) -> SqliteTables:
+        return SqliteTables(connection, self.namespace, self._clock())
 
     def _read(self, work: Callable[[Tables], T]) -> T:
         return self._reader.run(lambda connection: work(self._tables(connection)))
@@ -74,6 +81,13 @@ class SqliteStore(TransactionalStore):
             self._wake()
             return [jobs[0].id]
         return super().add(jobs, waive_capacity=waive_capacity)
+
+    def _visit(self, guest: "Guest") -> "Visit":
+        from jobyard.stores.sql.sqlite.visit import SqliteVisit
+
+        visit = SqliteVisit(guest, self.location, self.namespace, self._read)
+        visit.path, visit.now = self.path, self._clock()
+        return visit
 
     def _shorten_log(self, connection: sqlite3.Connection) -> None:
         """Overlapping readers keep the log from ever starting over, unless a writer waits."""
@@ -143,10 +157,8 @@ class SqliteStore(TransactionalStore):
         return version
 
     def _create_schema(self, connection: sqlite3.Connection) -> None:
-        with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as file:
-            script = render(file.read(), self.namespace)
         # Not executescript, which would commit the transaction that keeps racing creators apart.
-        for statement in script.split(";\n"):
+        for statement in schema_of(self.namespace):
             connection.execute(statement)
 
     def migrate(self) -> int:

@@ -1,5 +1,6 @@
 """The statements that are SQLite's own. Batches travel as one JSON parameter."""
 
+import os
 import sqlite3
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -44,6 +45,11 @@ def render(sql: str, namespace: str) -> str:
         unindexed_queue="+queue",
     )
     return sql.format_map(words)
+
+
+def schema_of(namespace: str) -> list[str]:
+    with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as file:
+        return render(file.read(), namespace).split(";\n")[:-1]
 
 
 class SqliteTables(SqlTables):

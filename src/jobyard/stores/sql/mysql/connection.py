@@ -1,0 +1,175 @@
+"""One PyMySQL connection: many statements a round trip, and no unbounded wait."""
+
+import contextlib
+import io
+import select
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+import pymysql
+from pymysql.constants import CLIENT, FIELD_TYPE
+
+from jobyard.model.errors import ConfigurationError, InvalidJob, StoreUnavailable
+from jobyard.stores.contract import CALL_DEADLINE
+from jobyard.stores.sql.server.connection import (
+    FROZEN_AFTER,
+    Connection,
+    Locked,
+    Lost,
+    SchemaGone,
+)
+from jobyard.stores.sql.server.store import Refused
+from jobyard.stores.transactional.tables import Collision
+
+# MariaDB would turn a long IN list into a join, which may lock rows outside it.
+_SET_UP = f"""SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', time_zone = '+00:00',
+        sql_safe_updates = 0, sql_select_limit = DEFAULT, completion_type = 'NO_CHAIN',
+        innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, net_write_timeout = {FROZEN_AFTER},
+        net_read_timeout = {FROZEN_AFTER} /*M! , in_predicate_conversion_threshold = 0 */;
+    SELECT @@max_allowed_packet"""
+_IS_BEING_SERVED = """SELECT 1 FROM information_schema.processlist
+    WHERE id = {} AND info IS NOT NULL
+    AND COALESCE(state, '') NOT REGEXP 'to client|to net|Waiting for .* lock'"""
+
+# MySQL has no timeout for idle transactions, so the one for idle sessions stands in.
+BEGIN = f"SET wait_timeout = {FROZEN_AFTER}; BEGIN"
+COMMIT = "COMMIT; SET wait_timeout = DEFAULT"
+_ROLLBACK = "ROLLBACK; SET wait_timeout = DEFAULT"
+
+_COLLISIONS = (1020, 1062, 1213, 1412)  # Changed row, duplicate, deadlock, changed table.
+_LOCK_WAITS = (1205, 3572)
+_NO_TABLE = 1146
+_REFUSALS = (1044, 1045, 1049, 1130, 1142, 1143, 1698, 3159)
+# Shutting down, killed, timed out, or no longer the primary. From 2000 on, the client's own.
+_LOSSES = (1047, 1053, 1152, 1158, 1159, 1160, 1161, 1290, 1792, 1836, 1927, 4031)
+
+_NUMBERS = (FIELD_TYPE.TINY, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG, FIELD_TYPE.NEWDECIMAL)
+_TEXTS = (
+    *(FIELD_TYPE.STRING, FIELD_TYPE.VAR_STRING, FIELD_TYPE.VARCHAR, FIELD_TYPE.BLOB),
+    *(FIELD_TYPE.TINY_BLOB, FIELD_TYPE.MEDIUM_BLOB, FIELD_TYPE.LONG_BLOB),
+)
+_DECODERS: dict[Any, Any] = dict.fromkeys(_NUMBERS, int) | dict.fromkeys(_TEXTS, bytes.decode)
+
+
+class Answer(NamedTuple):
+    rows: list[Any]
+    matched: int
+
+
+class _PatientReader(io.RawIOBase):
+    """PyMySQL's own timeout ends the connection, and so cannot be used to look up and wait on."""
+
+    def __init__(self, socket: Any, await_server: Callable[[Callable[[float], object]], None]):
+        self._socket, self._await_server = socket, await_server
+        self._poll = select.poll()
+        self._poll.register(socket, select.POLLIN)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
+            self._await_server(lambda seconds: self._poll.poll(seconds * 1000))
+        return int(self._socket.recv_into(buffer))
+
+
+class MysqlConnection(Connection):
+    def __init__(self, settings: Mapping[str, Any], location: str, deadline: float) -> None:
+        self._settings, self._location = settings, location
+        self._deadline: float | None = deadline
+        self._largest_packet = 2**20
+        timeout = max(0.1, deadline - monotonic())
+        try:
+            self._db: Any = pymysql.connect(
+                **settings,
+                charset="utf8mb4",
+                use_unicode=False,
+                conv=_DECODERS,
+                autocommit=True,
+                client_flag=CLIENT.MULTI_STATEMENTS | CLIENT.FOUND_ROWS,
+                connect_timeout=timeout,
+                read_timeout=timeout,
+                write_timeout=CALL_DEADLINE,
+            )
+        except pymysql.Error as error:
+            code, message = _parts(error)
+            distrusted = "CERTIFICATE_VERIFY_FAILED" in message or code == 2026
+            raise (Refused if code in _REFUSALS or distrusted else Lost)(message) from None
+        self._db._rfile.close()
+        self._db._rfile = io.BufferedReader(_PatientReader(self._db._sock, self._await), 2**16)
+        try:
+            self._largest_packet = self.run([_SET_UP], deadline).rows[0][0] - 1024
+        except BaseException:
+            self.close()
+            raise
+
+    def _await(self, is_ready: Callable[[float], object]) -> None:
+        self.await_server(is_ready, self._deadline)
+
+    def query(self, sql: str, deadline: float | None = None) -> list[Any]:
+        return self.run([sql], deadline).rows
+
+    def run(self, statements: Sequence[str], deadline: float | None = None) -> Answer:
+        """Send the statements in as few packets as they fit, and answer for the last."""
+        self._deadline = deadline
+        packet: list[str] = []
+        size = 0
+        for statement in statements:
+            if len(statement) > self._largest_packet:
+                raise InvalidJob(
+                    f"a job is too large for {self._location}: raise the server's "
+                    f"max_allowed_packet above {len(statement) + 1024}"
+                )
+            if size + len(statement) > self._largest_packet:
+                self._exchange(packet)
+                packet, size = [], 0
+            packet.append(statement)
+            size += len(statement) + 1
+        return self._exchange(packet)
+
+    def _exchange(self, packet: list[str]) -> Answer:
+        try:
+            cursor = self._db.cursor()
+            cursor.execute(";".join(packet))
+            while True:
+                answer = Answer(list(cursor.fetchall()), cursor.rowcount)
+                if not cursor.nextset():
+                    return answer
+        except pymysql.Error as error:
+            raise self._error_of(*_parts(error)) from None
+
+    def _error_of(self, code: int, message: str) -> Exception:
+        if code in _COLLISIONS:
+            return Collision(message)
+        if code in _LOCK_WAITS:
+            return Locked(message)
+        if code == _NO_TABLE:
+            return SchemaGone(message)
+        if code in _LOSSES or not code or 2000 <= code < 3000 or not self._db.open:
+            return Lost(message)
+        if code in _REFUSALS:
+            return ConfigurationError(f"{self._location}: {message}")
+        return StoreUnavailable(f"{self._location}: {message}")
+
+    def is_being_served(self, deadline: float) -> bool:
+        with (
+            contextlib.suppress(Lost, Refused),
+            contextlib.closing(MysqlConnection(self._settings, self._location, deadline)) as other,
+        ):
+            return bool(other.query(_IS_BEING_SERVED.format(self._db.thread_id()), deadline))
+        return False
+
+    def roll_back(self) -> None:
+        self.run([_ROLLBACK])
+
+    def close(self) -> None:
+        with contextlib.suppress(pymysql.Error):
+            self._db.close()
+
+
+def _parts(error: pymysql.Error) -> tuple[int, str]:
+    code, message = error.args if len(error.args) == 2 else (0, str(error))
+    return code, message or "the connection is closed"

@@ -1,0 +1,79 @@
+"""How statements are written out for MySQL, whose drivers send values inside the text.
+
+Text goes as a hexadecimal literal, which no character set or SQL mode can read in another way.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from msgspec import structs
+
+from jobyard.stores.sql.statements import INDEXES, usual_words
+from jobyard.stores.transactional.rows import COLUMNS, Row
+
+NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+
+_STATEMENT_SIZE = 2**20
+_AS_TABLE = "?table"
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, str):
+        return f"x'{value.encode().hex()}'"
+    if isinstance(value, list):
+        return ",".join(map(literal, value)) or "NULL"
+    return "NULL" if value is None else str(int(value))
+
+
+@lru_cache(maxsize=1024)
+def _pieces(sql: str, namespace: str) -> list[str]:
+    jobs, tallies, entries = (f"`{namespace}_{name}`" for name in ("jobs", "tallies", "entries"))
+    words = usual_words(jobs, tallies, entries)
+    # A locking statement waits for every row that it scans, so none may choose its own way.
+    words.update({index: f"{jobs} FORCE INDEX ({index})" for index in INDEXES})
+    words.update({name: name for name in ("expiry", "held_key", "turn_queue", "wide_queue")})
+    words.update(
+        by_seq=f"{jobs} FORCE INDEX (PRIMARY)",
+        from_by_seq=f"{jobs} FROM {jobs} FORCE INDEX (PRIMARY)",
+        from_tallies_by_key=f"{tallies} FROM {tallies} FORCE INDEX (PRIMARY)",
+        turn_at="turn_at",
+        in_ints="IN (?)",
+        in_texts="IN (?)",
+        texts=f"({_AS_TABLE}) AS v",
+        replacing_entry="""ON DUPLICATE KEY
+            UPDATE value = VALUES(value), prune_at = VALUES(prune_at)""",
+    )
+    return sql.format_map(words).split("?")
+
+
+def render(sql: str, namespace: str, parameters: Sequence[Any] = ()) -> str:
+    first, *pieces = _pieces(sql, namespace)
+    text = [first]
+    for value, piece in zip(parameters, pieces, strict=True):
+        if piece.startswith(_AS_TABLE[1:]):
+            rows = " UNION ALL ".join(f"SELECT {literal(one)} AS value" for one in value)
+            text += (rows, piece.removeprefix(_AS_TABLE[1:]))
+        else:
+            text += (literal(value), piece)
+    return "".join(text)
+
+
+def batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """As many at a time as make a statement of modest size."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and size + len(text) > _STATEMENT_SIZE:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    if batch:
+        yield batch
+
+
+def inserts(verb: str, namespace: str, rows: Sequence[Row]) -> list[str]:
+    head = render(f"{verb} INTO {{jobs}} ({', '.join(COLUMNS[1:])}) VALUES ", namespace)
+    values = (f"({literal(list(structs.astuple(row)[1:]))})" for row in rows)
+    return [head + ",".join(batch) for batch in batches(values)]

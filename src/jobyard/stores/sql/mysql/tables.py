@@ -1,0 +1,152 @@
+"""One MySQL transaction. Writes whose answer nobody needs go with the next round trip."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from jobyard.model.records import Claimed, NewJob
+from jobyard.stores.sql.mysql.connection import BEGIN, COMMIT, Answer, MysqlConnection
+from jobyard.stores.sql.mysql.statements import NOW, batches, inserts, literal, render
+from jobyard.stores.sql.server.tables import ServerTables
+from jobyard.stores.sql.statements import Values
+from jobyard.stores.sql.tables import FIRST_IN_LINE, PLAIN_COLUMNS
+from jobyard.stores.sql.tallies import SHARDS
+from jobyard.stores.transactional.rows import GROUPED, Row, lane_of
+from jobyard.stores.transactional.tables import Tally
+
+_INSERT_PLAIN = f"INSERT IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})"
+# It adds nothing to a queue that may have a capacity: the general path looks closer.
+_INSERT_ONE = f"""{_INSERT_PLAIN} SELECT ?, ?, 'ready', ?, ?, ?, ?, {NOW}, {NOW} FROM DUAL
+    WHERE NOT EXISTS (SELECT 1 FROM {{entries}}
+        WHERE kind = 'queue' AND name = ? AND part = '' AND value LIKE '%capacity%')"""
+_LOCK = """SELECT 1 FROM {entries}
+    WHERE kind = 'schema' AND name = 'version' AND part = '' FOR UPDATE"""
+# PyMySQL decodes field by field in Python, so a job comes as one, parted by NULs.
+_PACKED = """CONCAT_WS(x'00', seq, id, task, IF(careful = 0, args, ''), COALESCE(options, ''),
+    attempts, lane, COALESCE(group_name, ''), COALESCE(notes, ''),
+    parent IS NOT NULL OR follow_ups IS NOT NULL)"""
+_COMPLETE = """UPDATE {by_seq}
+    SET state = 'completed', finished_at = ?, prune_at = ?, notes = NULL, gate = NULL, result = """
+
+# A CASE is searched from its start for each row.
+_CASES = 200
+
+
+class MysqlTables(ServerTables):
+    _join_heads = f"STRAIGHT_JOIN {{jobs}} AS head WHERE head.seq = (SELECT seq {FIRST_IN_LINE})"
+
+    def __init__(self, connection: MysqlConnection, namespace: str) -> None:
+        self._connection = connection
+        self._namespace = namespace
+        self._now: int | None = None
+        self._held: list[str] = []
+
+    def _render(self, sql: str, *parameters: Any) -> str:
+        return render(sql, self._namespace, parameters)
+
+    def _round_trip(self, *last: str) -> Answer:
+        batch, self._held = [*self._held, *last], []
+        return self._connection.run(batch)
+
+    def begin(self) -> None:
+        self._held.append(BEGIN)
+
+    def flush(self) -> None:
+        if self._held:
+            self._round_trip()
+
+    def commit(self) -> None:
+        self._connection.may_have_committed = True
+        self._round_trip(COMMIT)
+
+    def query(self, sql: str, *parameters: Any) -> list[Any]:
+        return self._round_trip(self._render(sql, *parameters)).rows
+
+    def execute(self, sql: str, *parameters: Any) -> None:
+        self._held.append(self._render(sql, *parameters))
+
+    def array(self, values: Values) -> list[Any]:
+        return list(values)
+
+    def now(self) -> int:
+        if self._now is None:
+            self._now = int(self._value(f"SELECT {NOW}"))
+        return self._now
+
+    def lock(self) -> None:
+        self.execute(_LOCK)
+        self._now = None
+        self.now()
+
+    def insert_one(self, job: NewJob) -> bool:
+        """A whole enqueue of a plain job. False if it exists or its queue may have a capacity."""
+        profile = job.profile
+        values = (profile.queue, lane_of(profile), profile.task, profile.options, profile.queue)
+        return self._round_trip(self._render(_INSERT_ONE, job.id, job.args, *values)).matched == 1
+
+    def insert_plain(self, jobs: Sequence[NewJob]) -> None:
+        head, now = self._render(f"{_INSERT_PLAIN} VALUES "), self.now()
+        rows = []
+        for profile, run in groupby(jobs, attrgetter("profile")):
+            rest = literal([profile.queue, lane_of(profile), profile.task, profile.options])
+            rest = f"'ready',{rest},{now},{now}"
+            rows += [f"({literal(job.id)},{literal(job.args)},{rest})" for job in run]
+        self._held += [head + ",".join(batch) for batch in batches(rows)]
+
+    def _claimed(
+        self, source: str, parameters: Sequence[Any], queue: str, token: str
+    ) -> list[Claimed]:
+        jobs = []
+        for (packed,) in self.query(f"SELECT {_PACKED} FROM {source}", *parameters):
+            seq, id, task, args, options, attempts, lane, group, notes, linked = packed.split("\0")
+            priority = 100 - int(lane) % GROUPED
+            rest = (priority, group or None, notes or None, int(linked), queue, token)
+            jobs.append(Claimed(int(seq), id, task, args, options or None, int(attempts), *rest))
+        return jobs
+
+    def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
+        head = self._render(_COMPLETE, self.now(), prune_at)
+        tail = " WHERE seq {in_ints} AND token = ? AND state = 'running' AND stop = 0"
+        return sum(
+            self._round_trip(head + result + self._render(tail, seqs, token)).matched
+            for seqs, result in _by_seq(results)
+        )
+
+    def _insert(self, rows: Sequence[Row], keys: Sequence[str]) -> None:
+        if keys:  # The insert would wait a whole second, the least that can be set.
+            sql = "SELECT 1 FROM {by_key} WHERE held_key {in_texts} FOR UPDATE NOWAIT"
+            self.execute(sql, self.array(keys))
+        self._held += inserts("INSERT", self._namespace, rows)
+
+    def update(self, columns: Sequence[str], changes: Sequence[Sequence[Any]]) -> None:
+        # Jobs that change alike, as in a heartbeat or a cascade, share a statement.
+        alike: dict[tuple[Any, ...], list[int]] = {}
+        for *values, seq in changes:
+            alike.setdefault(tuple(values), []).append(seq)
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        for same, seqs in alike.items():
+            self.execute(f"UPDATE {{by_seq}} SET {assignments} WHERE seq {{in_ints}}", *same, seqs)
+
+    def tally(self, changes: Tally) -> None:
+        shard = random.randrange(SHARDS)
+        rows = [[*key, shard, amount] for key, amount in changes.items()]
+        self._held.append(
+            self._render("INSERT INTO {tallies} (minute, queue, state, shard, amount) VALUES ")
+            + ",".join(f"({literal(row)})" for row in rows)
+            + " ON DUPLICATE KEY UPDATE amount = amount + VALUES(amount)"
+        )
+
+
+def _by_seq(values: Mapping[int, str]) -> Iterator[tuple[list[int], str]]:
+    """Some of the seqs at a time, with an expression that gives each its value."""
+    if len(distinct := set(values.values())) == 1:  # Most tasks return None.
+        yield list(values), literal(*distinct)
+        return
+    seqs = list(values)
+    for start in range(0, len(seqs), _CASES):
+        some = seqs[start : start + _CASES]
+        for cases in batches([f"WHEN {seq} THEN {literal(values[seq])}" for seq in some]):
+            yield some[: len(cases)], f"CASE seq {' '.join(cases)} END"
+            some = some[len(cases) :]

@@ -1,0 +1,63 @@
+"""An enqueue in a caller's MySQL transaction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jobyard.stores.sql.mysql.statements import NOW, inserts, render
+from jobyard.stores.sql.server.visit import ServerVisit
+from jobyard.stores.sql.within.guests import Step, Steps
+from jobyard.stores.transactional.rows import Row
+
+_IDENTITY = "HEX(CONCAT_WS(' ', @@hostname, @@port, @@server_id, HEX(@@datadir), HEX(DATABASE())))"
+_NO_SAVEPOINT = 1305
+_TABLE_IS_NEWER_THAN_SNAPSHOT = 1412
+
+
+class MysqlVisit(ServerVisit):
+    kind = "mysql"
+    past_the_snapshot = " LOCK IN SHARE MODE"
+    home_query = f"SELECT {_IDENTITY}"
+
+    def identify(self, home: Sequence[Any]) -> Steps[bool]:
+        sql = f"SELECT {_IDENTITY}, {NOW}, @@autocommit"
+        ((identity, self.now, self._autocommit),) = yield from self.ask(sql)
+        self.sees_the_past = True
+        return bool(identity == home[0])
+
+    def has_transaction(self) -> Steps[bool]:
+        """MySQL has no variable that tells, but outside a transaction it forgets savepoints."""
+        if self._autocommit:
+            yield Step("SAVEPOINT jobyard")
+            try:
+                yield Step("RELEASE SAVEPOINT jobyard")
+            except Exception as error:
+                if not _has_code(error, _NO_SAVEPOINT):
+                    raise
+                return False
+        return True
+
+    def ask(self, sql: str, *parameters: Any) -> Steps[list[Any]]:
+        try:
+            rows = yield Step(render(sql, self.namespace, parameters))
+        except Exception as error:
+            is_a_glance = sql.startswith("SELECT") and not sql.endswith(self.past_the_snapshot)
+            if not (is_a_glance and _has_code(error, _TABLE_IS_NEWER_THAN_SNAPSHOT)):
+                raise
+            return []
+        return [[one.decode() if isinstance(one, bytes) else one for one in row] for row in rows]
+
+    def insert(self, rows: Sequence[Row]) -> Steps[None]:
+        self._inserted = 0
+        for statement in inserts("INSERT IGNORE", self.namespace, rows):
+            yield Step(statement)
+            self._inserted += (yield Step("SELECT ROW_COUNT()"))[0][0]
+
+    def which_were_inserted(self, rows: list[Row]) -> Steps[list[Row]]:
+        if self._inserted == len(rows):
+            return rows
+        return (yield from super().which_were_inserted(rows))
+
+
+def _has_code(error: Exception, code: int) -> bool:
+    driver_error = getattr(error, "orig", error)  # SQLAlchemy wraps it.
+    return driver_error.args[:1] == (code,)

@@ -1,0 +1,32 @@
+"""How an enqueue in a caller's transaction begins on a server."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from jobyard.stores.sql.within.guests import Step, Steps
+from jobyard.stores.sql.within.steps import Visit
+
+
+class ServerVisit(Visit):
+    home_query: str
+    """Tells the store's database from all others, as URLs cannot: a server has many names."""
+    home: list[Any]
+    """Its last answer, or nothing. The store keeps this from one visit to the next."""
+
+    @abstractmethod
+    def identify(self, home: Sequence[Any]) -> Steps[bool]:
+        """Whether the caller is in that database. Sets `now` and `sees_the_past`."""
+
+    @abstractmethod
+    def has_transaction(self) -> Steps[bool]: ...
+
+    def enter(self) -> Steps[None]:
+        if not (self.home and (yield from self.identify(self.home))):
+            # This creates the schema, and follows a restart or a failover.
+            (self.home[:],) = yield lambda: self.read(lambda tables: tables.query(self.home_query))
+            if not (yield from self.identify(self.home)):
+                raise self.elsewhere()
+        if not (yield from self.has_transaction()):
+            yield Step("BEGIN")
+            self.commits_itself = True

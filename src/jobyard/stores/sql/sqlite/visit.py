@@ -1,0 +1,72 @@
+"""An enqueue in a caller's SQLite transaction.
+
+The caller may hold the file's one write lock, so nothing here uses the store's own connections.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import json, structs
+
+from jobyard.stores.contract import check_version
+from jobyard.stores.sql.sqlite.tables import render, schema_of
+from jobyard.stores.sql.within.guests import Step, Steps
+from jobyard.stores.sql.within.steps import Visit
+from jobyard.stores.transactional.rows import COLUMNS, Row
+
+# Writing first makes the caller wait for a busy file. After a read, it would fail at once.
+_TAKE_WRITE_LOCK = "DELETE FROM {entries} WHERE 0"
+_VERSION = "SELECT value FROM {entries} WHERE kind = 'schema' AND name = 'version'"
+_ROW = f"({', '.join('?' * len(COLUMNS[1:]))})"
+_ROWS_AT_ONCE = 200
+
+
+class SqliteVisit(Visit):
+    kind = "sqlite"
+    path: str
+
+    def enter(self) -> Steps[None]:
+        files = {name: file for _, name, file in (yield Step("PRAGMA database_list"))}
+        if not (files["main"] and os.path.exists(self.path)):
+            raise self.elsewhere()
+        if not os.path.samefile(files["main"], self.path):
+            raise self.elsewhere()
+        driver = self.guest.driver
+        if not driver.in_transaction:  # sqlite3 would begin only at the first write, or never.
+            yield Step("BEGIN IMMEDIATE")
+            autocommit = getattr(driver, "autocommit", None)  # From Python 3.12.
+            self.commits_itself = driver.isolation_level is None or autocommit is True
+        try:
+            yield from self.ask(_TAKE_WRITE_LOCK)
+        except Exception as error:
+            if "no such table" not in str(error):
+                raise
+            yield from self._create_schema()
+        ((version,),) = yield from self.ask(_VERSION)
+        check_version(int(version), self.location)
+
+    def _create_schema(self) -> Steps[None]:
+        first, *rest = schema_of(self.namespace)
+        try:
+            yield Step(first)
+        except Exception as error:
+            if "already exists" not in str(error):
+                raise
+        else:
+            for statement in rest:
+                yield Step(statement)
+
+    def ask(self, sql: str, *parameters: Any) -> Steps[list[Any]]:
+        values = [json.encode(one).decode() if isinstance(one, list) else one for one in parameters]
+        rows: list[Any] = yield Step(render(sql, self.namespace), values)
+        return rows
+
+    def insert(self, rows: Sequence[Row]) -> Steps[None]:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            head = render(f"INSERT INTO {{jobs}} ({', '.join(COLUMNS[1:])})", self.namespace)
+            yield Step(
+                f"{head} VALUES {', '.join([_ROW] * len(some))} ON CONFLICT DO NOTHING",
+                [value for row in some for value in structs.astuple(row)[1:]],
+            )

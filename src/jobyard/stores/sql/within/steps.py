@@ -1,0 +1,185 @@
+"""The statements that add jobs in a caller's transaction, written without any I/O.
+
+They only insert. A duplicate is passed over and then looked up, so that none can abort the
+transaction; the tallies go under a shard of their own; and groups are left for the sweep.
+"""
+
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jobyard.model.errors import InvalidJob, StoreUnavailable
+from jobyard.model.records import NewJob
+from jobyard.model.states import FINAL
+from jobyard.stores.contract import queue_full
+from jobyard.stores.sql.tables import KEY_HOLDERS, STORED_IDS
+from jobyard.stores.sql.tallies import COUNTS_OF_QUEUE, NAMED_ENTRIES, SHARDS
+from jobyard.stores.sql.within.guests import Guest, Step, Steps
+from jobyard.stores.transactional.claiming import QUEUE, QueueSettings
+from jobyard.stores.transactional.rows import LIVE, Row, new_rows, trees
+from jobyard.stores.transactional.tables import CURRENT, Tables
+
+Tree = list[NewJob]
+Read = Callable[[Callable[[Tables], Any]], Any]
+
+# Any other id was chosen by the caller, and is likely enough to be stored to be looked for first.
+_GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f-]{21}")
+_TRIES = 20
+_INSERTED_AT = STORED_IDS + " AND created_at = ?"
+_TALLY = "INSERT INTO {tallies} (minute, queue, state, shard, amount) VALUES (?, ?, ?, ?, ?)"
+
+
+class Visit(ABC):
+    """One enqueue. A dialect says how to begin it, and how to spell a statement."""
+
+    kind: str
+    """As in `Guest`."""
+    past_the_snapshot = ""
+    """Ends a SELECT that must find the row with which an insert has collided."""
+
+    def __init__(self, guest: Guest, location: str, namespace: str, read: Read) -> None:
+        if guest.kind != self.kind:
+            raise InvalidJob(f"connection= is to {guest.kind}, and the store is {location}")
+        self.guest, self.location, self.namespace, self.read = guest, location, namespace, read
+        self.now = 0
+        self.sees_the_past = False
+        """Whether the caller reads from a snapshot, in which a finished job may hold its key."""
+        self.commits_itself = False
+        """Whether the caller has no transaction, so that `enter` began one for these jobs alone."""
+
+    @abstractmethod
+    def enter(self) -> Steps[None]:
+        """Check that this is the store's database, see to the schema, and set the attributes."""
+
+    @abstractmethod
+    def ask(self, sql: str, *parameters: Any) -> Steps[list[Any]]:
+        """Run one of the shared statements. A list among the parameters is an array."""
+
+    @abstractmethod
+    def insert(self, rows: Sequence[Row]) -> Steps[None]:
+        """In order, passing over each row whose id is stored or whose key is held."""
+
+    def elsewhere(self) -> InvalidJob:
+        return InvalidJob(f"connection= is to another database than the store, {self.location}")
+
+    def add(self, jobs: Sequence[NewJob]) -> Steps[list[str]]:
+        try:
+            yield from self.enter()
+            ids = yield from self._add(trees(jobs))
+        except BaseException as error:
+            if self.commits_itself and not isinstance(error, GeneratorExit):
+                yield Step("ROLLBACK")
+            raise
+        if self.commits_itself:
+            yield Step("COMMIT")
+        return ids
+
+    def _add(self, whole: list[Tree]) -> Steps[list[str]]:
+        known_as: dict[str, str] = {}
+        chosen = [tree for tree in whole if _key(tree) or not _GENERATED.fullmatch(tree[0].id)]
+        yield from self._recognise(chosen, known_as, "")
+        fresh = _unknown(whole, known_as)
+        yield from self._check_room(fresh)
+        tally: Counter[tuple[str, str]] = Counter()
+        for _ in range(_TRIES):
+            for run in _runs(fresh):
+                added = yield from self._insert_trees(run)
+                known_as |= {row.id: row.id for row in added}
+                tally.update((row.queue, row.state) for row in added if row.state not in LIVE)
+            # Another transaction got there first. If its job has ended since, the key is free.
+            passed_over = [tree for tree in whole if tree[0].id not in known_as]
+            yield from self._recognise(passed_over, known_as, self.past_the_snapshot)
+            if not (fresh := _unknown(whole, known_as)):
+                break
+        else:
+            raise StoreUnavailable(f"{self.location}: a unique key keeps changing hands")
+        shard = SHARDS + secrets.randbits(62)
+        for (queue, state), amount in tally.items():
+            yield from self.ask(_TALLY, CURRENT, queue, state, shard, amount)
+        return [known_as[tree[0].id] for tree in whole]
+
+    def _insert_trees(self, run: list[Tree]) -> Steps[list[Row]]:
+        """Members follow only once their flow has proved to be new."""
+        rows = new_rows([job for tree in run for job in tree], self.now, admit=False)
+        roots, members = rows[: len(run)], rows[len(run) :]
+        yield from self.insert(roots)
+        if not members and all(row.state in LIVE and not row.unique_key for row in roots):
+            return roots  # New or not, they are known by their ids and need no tally.
+        added = yield from self.which_were_inserted(roots)
+        if members and added and added[-1] is roots[-1]:
+            yield from self.insert(members)
+            return added + members
+        return added
+
+    def which_were_inserted(self, rows: list[Row]) -> Steps[list[Row]]:
+        found = yield from self.ask(_INSERTED_AT, [row.id for row in rows], self.now)
+        ids = {id for (id,) in found}
+        return [row for row in rows if row.id in ids]
+
+    def _recognise(self, whole: list[Tree], known_as: dict[str, str], how: str) -> Steps[None]:
+        if not whole:
+            return
+        ids, keys = [tree[0].id for tree in whole], [key for tree in whole if (key := _key(tree))]
+        stored = {id for (id,) in (yield from self.ask(STORED_IDS + how, ids))}
+        seen = (yield from self.ask(KEY_HOLDERS + how, keys)) if keys else []
+        holders: dict[str | None, str] = dict(seen)
+        if self.sees_the_past:  # Then it is trusted only for the jobs that it added itself.
+
+            def look(tables: Tables) -> tuple[set[str], dict[str, str]]:
+                return tables.stored_ids(ids + [id for _, id in seen]), tables.key_holders(keys)
+
+            committed, holding = yield lambda: self.read(look)
+            stored |= committed
+            holders = {key: id for key, id in seen if id not in committed} | holding
+        for tree in whole:
+            if (id := tree[0].id) in stored:
+                known_as[id] = id
+            elif _key(tree) in holders:
+                known_as[id] = holders[_key(tree)]
+
+    def _check_room(self, fresh: list[Tree]) -> Steps[None]:
+        """Without a lock, so transactions that overlap can together pass a capacity."""
+        counts = Counter(job.profile.queue for tree in fresh for job in tree)
+        if not counts:
+            return
+        if self.sees_the_past:
+            entries = yield lambda: self.read(lambda tables: tables.entries(QUEUE, list(counts)))
+        else:
+            entries = yield from self.ask(NAMED_ENTRIES, QUEUE, list(counts))
+        for queue, settings in entries:
+            if (capacity := QueueSettings.decode(settings).limits.capacity) is not None:
+                rows = yield from self.ask(COUNTS_OF_QUEUE, queue, queue, queue)
+                unfinished = sum(count for _, state, count in rows if state not in FINAL)
+                if unfinished + counts[queue] > capacity:
+                    raise queue_full(queue, capacity)
+
+
+def _key(tree: Tree) -> str | None:
+    return tree[0].profile.unique
+
+
+def _unknown(whole: list[Tree], known_as: dict[str, str]) -> list[Tree]:
+    """Of those not known yet, the first with each id and each key."""
+    ids: set[str] = set()
+    keys: set[str | None] = set()
+    fresh = []
+    for tree in whole:
+        id, key = tree[0].id, _key(tree)
+        if id not in known_as and id not in ids and not (key and key in keys):
+            ids.add(id)
+            keys.add(key)
+            fresh.append(tree)
+    return fresh
+
+
+def _runs(whole: list[Tree]) -> Iterator[list[Tree]]:
+    """In order, with only the last tree of each run having members."""
+    run = []
+    for tree in whole:
+        run.append(tree)
+        if len(tree) > 1 or tree is whole[-1]:
+            yield run
+            run = []
