@@ -10,6 +10,7 @@ from opentelemetry.trace import NoOpTracerProvider, SpanKind, StatusCode
 
 from jobyard import App, Limits, QueueFull, Snooze, current, parallel, pipeline
 from jobyard.contrib.opentelemetry import instrument
+from tests.dashboard.site import TOKEN, Operator, dashboard_of
 
 TRACE = 0x0AF7651916CD43DD8448EB211C80319C
 CARRIED = {"traceparent": f"00-{TRACE:032x}-b7ad6b7169203331-01", "tracestate": "vendor=a"}
@@ -156,6 +157,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 from jobyard import App
 from jobyard.contrib.opentelemetry import instrument
+from tests.dashboard.site import TOKEN, Operator, dashboard_of
 
 out = open(f"spans-{os.getpid()}", "w")
 exporter = ConsoleSpanExporter(out=out, formatter=lambda span: span.to_json(None) + "\\n")
@@ -183,3 +185,16 @@ def test_runner_processes_send_their_spans_before_they_exit(tmp_path):
     spans = [json.loads(line) for line in lines]
     assert sorted(span["name"] for span in spans) == ["process default"] * 2 + ["send default"]
     assert len({span["context"]["trace_id"] for span in spans}) == 1
+
+
+def test_the_http_api_continues_the_callers_trace(traced):
+    traced.app.task(name="work")(lambda: None)
+    with dashboard_of(traced.app) as address, Operator(address) as client:
+        headers = CARRIED | {"authorization": f"Bearer {TOKEN}"}
+        body = {"name": "a job", "task_name": "work"}
+        client.post("/api/jobs", json=body, headers=headers).raise_for_status()
+    traced.run()
+    assert [(span.name, span.context.trace_id) for span in traced.spans()] == [
+        ("send default", TRACE),
+        ("process default", TRACE),
+    ]

@@ -9,6 +9,7 @@ from jobyard.model.errors import ConfigurationError
 # Django's own, or the driver's. All other PostgreSQL options are libpq's, and go in the URL.
 _NOT_LIBPQ = {"assume_role", "isolation_level", "pool", "server_side_binding"}
 _NOT_LIBPQ |= {"context", "cursor_factory", "prepare_threshold"}
+_TLS = ("ca", "cert", "key", "check_hostname")
 
 
 def store_url(connection: Any) -> str:
@@ -47,7 +48,7 @@ def _mysql(database: Mapping[str, Any]) -> str:
         raise ConfigurationError(
             "a MySQL option file is not read; set DATABASE, and STORE to a URL"
         )
-    options = {f"ssl_{name}": value for name, value in (given.get("ssl") or {}).items()}
+    options = {f"ssl_{name}": (given.get("ssl") or {}).get(name) for name in _TLS}
     options |= {name: value for name, value in given.items() if name.startswith("ssl_")}
     options["unix_socket"] = given.get("unix_socket")
     host = database["HOST"]

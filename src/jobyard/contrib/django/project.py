@@ -1,6 +1,5 @@
 """The app of a Django project."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -10,11 +9,13 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from jobyard.app import App
+from jobyard.client.environment import variable
 from jobyard.contrib.django.databases import store_url
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.records import NewJob
 from jobyard.stores import open_store
 from jobyard.stores.contract import Store
+from jobyard.stores.urls import scheme_of
 
 
 class DjangoApp(App):
@@ -41,7 +42,7 @@ class DjangoApp(App):
 
     def _choose_store(self, is_named: bool) -> None:
         connection = connections[self.database]
-        stated = self.settings.store or os.environ.get("JOBYARD_STORE")
+        stated = self.settings.store or variable("JOBYARD_STORE")
         try:
             own = self.settings.store if is_named and self.settings.store else store_url(connection)
             self._database_location = open_store(own).location
@@ -49,22 +50,30 @@ class DjangoApp(App):
             if stated:
                 return  # The database need not be one that could be a store.
             raise
-        self.configure(stated or own)
-        if connection.vendor == "sqlite" and (
-            open_store(self.settings.url).location == self._database_location
-        ):
+        if not stated:
+            self.configure(own)
+        if connection.vendor == "sqlite" and self._is_database_file(stated or own):
             # A transaction that reads and then writes fails at once if a worker wrote in between.
             connection.settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
 
-    def unconnected_store(self) -> Store:
+    def _is_database_file(self, url: str) -> bool:
+        return scheme_of(url) == "sqlite" and open_store(url).location == self._database_location
+
+    def _before_first_use(self) -> None:
         if self._store is None:
             self.read_settings()
             # Tests must not leave jobs for the project's real workers.
             if _is_test_run() and self.settings.url == self._configured_url:
                 self.configure("memory://", broker=None, spool=None)
+
+    def unconnected_store(self) -> Store:
+        self._before_first_use()
         return super().unconnected_store()
 
     def shares_database(self) -> bool:
+        self._before_first_use()
+        if not self.settings.has_store:
+            return False
         store = self.unconnected_store()
         return store.location == self._database_location and not store.private
 

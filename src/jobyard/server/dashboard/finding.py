@@ -44,7 +44,16 @@ class Selection(Struct, frozen=True):
         query = structs.replace(self.query, states=left, until=until)
         return Selection(self.given, query) if left else None
 
-    def scan(self, store: Store, cursor: int | None, most: int = MOST_SCANNED) -> "Scan":
+    def matches(self, job: Record) -> bool:
+        query = self.query
+        return (
+            (not query.states or job.state in query.states)
+            and all(getattr(query, name) in (None, getattr(job, name)) for name in _NAMES)
+            and (query.since or 0) <= job.created_at < (query.until or job.created_at + 1)
+            and self.given.get("error") in (None, _error_type(job))
+        )
+
+    def scan(self, store: Store, cursor: int | None, most: int | None = None) -> "Scan":
         return Scan(store, self.query, cursor, most, self.given.get("error"))
 
 
@@ -59,7 +68,7 @@ class Scan:
         store: Store,
         query: Query,
         cursor: int | None = None,
-        most: int = MOST_SCANNED,
+        most: int | None = None,
         error_type: str | None = None,
     ) -> None:
         self._store, self._query, self._most, self._error_type = store, query, most, error_type
@@ -67,7 +76,7 @@ class Scan:
 
     def __iter__(self) -> Iterator[Record]:
         found = asked = size = 0
-        limit = min(_PAGE, self._most)  # Small at first: a job may hold megabytes.
+        limit = min(_PAGE, self._most or _PAGE)  # Small at first: a job may hold megabytes.
         while asked < MOST_SCANNED and size < _MOST_BYTES:
             page = self._store.find(self._query, self.cursor, limit)
             asked += limit

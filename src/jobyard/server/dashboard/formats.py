@@ -12,6 +12,7 @@ from jobyard.model.times import SECOND, seconds, to_datetime, to_instant
 
 LONGEST_JSON = 20_000
 
+_PREVIEW = 160
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _JSON_TOKEN = re.compile(
     r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<string>"(?:[^"\\]|\\.)*+"?)|(?P<atom>[-+.\w]+)'
@@ -61,6 +62,17 @@ def json_tokens(text: str) -> Iterator[tuple[str | None, str]]:
     with contextlib.suppress(ValueError, RecursionError):  # What was cut or damaged stays as it is.
         text = json.format(text, indent=2)
     return ((match.lastgroup, match[0]) for match in _JSON_TOKEN.finditer(text))
+
+
+def json_preview(text: str) -> str:
+    """The start of an object, as `key: value, key: value`."""
+    parts = []
+    for match in _JSON_TOKEN.finditer(text, 1, min(len(text) - 1, _PREVIEW)):
+        if match.lastgroup is None:
+            parts.append(match[0].replace(":", ": ").replace(",", ", "))
+        else:
+            parts.append(match[0][1:-1] if match.lastgroup == "key" else match[0])
+    return "".join(parts)
 
 
 def _instant(moment: int | datetime) -> int:

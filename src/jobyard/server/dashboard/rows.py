@@ -7,8 +7,7 @@ from jobyard.model.info import Progress
 from jobyard.model.records import Record
 from jobyard.model.states import State
 from jobyard.server.dashboard.finding import last_error
-
-_PREVIEW = 160
+from jobyard.server.dashboard.formats import json_preview
 
 
 class JobRow(Struct):
@@ -31,9 +30,8 @@ class JobRow(Struct):
 
 
 def row_of(record: Record) -> JobRow:
-    preview = record.args[1 : _PREVIEW + 1] if len(record.args) > _PREVIEW else record.args[1:-1]
     return JobRow(
-        structs.replace(record, args=preview, result=None, errors=None),
+        structs.replace(record, args=json_preview(record.args), result=None, errors=None),
         None if record.state is State.COMPLETED else last_error(record),
         json.decode(record.progress, type=Progress) if record.progress else None,
     )

@@ -155,8 +155,11 @@ document.addEventListener("change", ({ target }) => {
   countSelected();
 });
 
-document.addEventListener("click", ({ target }) => {
-  if (target.closest("#live")) {
+document.addEventListener("click", (event) => {
+  const { target } = event;
+  if (event.detail > 1 && target.closest("form[data-stay]")) {
+    event.preventDefault(); // After the first click of a double one, Retry has become Cancel.
+  } else if (target.closest("#live")) {
     isLive = !isLive;
     byId("live").setAttribute("aria-pressed", isLive);
   } else if (target.closest("#theme")) {

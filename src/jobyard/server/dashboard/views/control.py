@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from urllib.parse import unquote
 
 from jobyard.model.errors import InvalidJob
+from jobyard.model.names import is_key
 from jobyard.model.states import FINAL, State, Verdict
 from jobyard.server.dashboard.finding import Selection, whole_number
 from jobyard.server.dashboard.formats import counted
 from jobyard.server.dashboard.views.queues import totals
 from jobyard.server.dashboard.visit import Reply, Visit
+
+Parents = dict[str, str | None]
+"""The ids of jobs, each with that of its flow."""
 
 _APPLIES_TO = {
     "retry": [State.FAILED, State.CANCELLED],
@@ -37,7 +41,8 @@ def act_on_selected(visit: Visit) -> Reply:
         return visit.redirect(visit.back, "Select some jobs first.")
     if action == "remove" and "confirmed" not in visit.form:
         return visit.render("confirm_removal", ids=ids)
-    verdicts = _apply(visit, action, ids)
+    stored = {record.id: record.parent for record in visit.store.get(list(filter(is_key, ids)))}
+    verdicts = _apply(visit, action, dict.fromkeys(ids) | stored)
     is_gone = action == "remove" and visit.back.startswith(visit.url("job") + "?")
     return visit.redirect(visit.url("jobs") if is_gone else visit.back, _report(action, verdicts))
 
@@ -68,9 +73,7 @@ def act_on_matching(visit: Visit) -> Reply:
     if selection := asked.narrowed(_APPLIES_TO[action], asked_at + 1):
         scan = selection.scan(visit.store, whole_number(visit.form, "cursor"))
         parents = {record.id: record.parent for record in scan}
-        # Members go with their flow, and would be reported as conflicts.
-        ids = [id for id in parents if action != "remove" or parents[id] not in parents]
-        verdicts += _apply(visit, action, ids)
+        verdicts += _apply(visit, action, _with_matching_flows(visit, selection, parents))
         if scan.cursor is not None:
             step = {"asked_at": asked_at, "cursor": scan.cursor}
             step |= {verdict.value: count for verdict, count in verdicts.items()}
@@ -86,9 +89,26 @@ def _action(given: str | None) -> str:
     return given
 
 
-def _apply(visit: Visit, action: str, ids: list[str]) -> Counter[Verdict]:
+def _with_matching_flows(visit: Visit, selection: Selection, parents: Parents) -> Parents:
+    """A flow is older than its members, so the scan may not have come to it yet."""
+    found = parents
+    while above := {id for id in found.values() if id and id not in parents}:
+        found = {job.id: job.parent for job in visit.store.get([*above]) if selection.matches(job)}
+        parents = parents | found
+    return parents
+
+
+def _apply(visit: Visit, action: str, parents: Parents) -> Counter[Verdict]:
+    """Members share their flow's fate: cancelled one by one, they would make it fail instead."""
     act = {"retry": visit.app.retry, "cancel": visit.app.cancel, "remove": visit.app.remove}[action]
-    return Counter(act(ids).values())
+    verdicts: dict[str, Verdict] = {}
+    left = dict(parents)
+    while left:
+        tops = [id for id, parent in left.items() if parent not in left]
+        done = {id: Verdict.OK for id in tops if verdicts.get(left[id] or "")}
+        verdicts |= done | act([id for id in tops if id not in done])
+        left = {id: parent for id, parent in left.items() if id not in verdicts}
+    return Counter(verdicts.values())
 
 
 def _count(visit: Visit, selection: Selection) -> tuple[int, bool]:

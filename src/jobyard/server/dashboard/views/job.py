@@ -7,7 +7,6 @@ from jobyard.client import results
 from jobyard.model.errors import JobNotFound
 from jobyard.model.failures import JobError
 from jobyard.model.info import JobInfo, info_of
-from jobyard.model.policy import DEFAULT_POLICY
 from jobyard.model.records import Record
 from jobyard.model.states import Kind, State
 from jobyard.server.dashboard.formats import LONGEST_JSON
@@ -37,7 +36,7 @@ def page(visit: Visit) -> Reply:
         source=_result_source(visit.store, record),
         longest=LONGEST_JSON,
         timeline=_timeline(info),
-        policy=(known.policy if known else DEFAULT_POLICY).for_job(record.options),
+        policy=known and known.policy.for_job(record.options),
         tree=tree_around(visit.store, record) if record.parent or record.size else None,
         actions=[a for a in actions_for([record.state]) if a != "remove" or not record.parent],
     )

@@ -1,0 +1,126 @@
+"""A real Django project, driven through its manage.py."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import django
+import pytest
+
+from jobyard.contrib.django.databases import store_url
+from jobyard.stores.sql.server.address import address_of
+from tests.support.processes import ROOT, missing
+
+
+def django_6():
+    python = Path(sys.executable) if django.VERSION >= (6,) else ROOT / ".servers/django/bin/python"
+    return python if python.exists() else missing("Django 6 on Python 3.12")
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = shutil.copytree(Path(__file__).parent / "django_project", folder / "project")
+        self.database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "db.sqlite3"}
+        self.settings = {"DATABASES": {"default": self.database}}
+        self.python = django_6()
+
+    def manage(self, *arguments, code=0):
+        done = subprocess.run(
+            [self.python, "manage.py", *arguments],
+            cwd=self.folder,
+            env=os.environ | {"PROJECT_SETTINGS": json.dumps(self.settings)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert done.returncode == code, done.stdout
+        return done.stdout
+
+    def play(self, scenario):
+        migrate = "from django.core.management import call_command as c; c('migrate', run_syncdb=1)"
+        self.manage("shell", "-c", f"{migrate}; import scenarios; scenarios.{scenario}()")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def project_on_store(project, store_name, backend, namespace):
+    if store_name == "sqlite":
+        yield project
+        return
+    engine, user = ("postgresql", "jobyard") if store_name == "postgres" else ("mysql", "root")
+    project.database |= {"ENGINE": f"django.db.backends.{engine}", "NAME": namespace, "USER": user}
+    project.database |= {"HOST": "127.0.0.1", "PORT": backend.port, "CONN_MAX_AGE": None}
+    if store_name == "mysql":  # Only this Python has mysqlclient. It may well have Django 5.2.
+        project.python = sys.executable
+    backend.execute(f"CREATE DATABASE {namespace}")
+    yield project
+    backend.execute(f"DROP DATABASE {namespace}")
+
+
+@pytest.mark.stores("sqlite", "postgres", "mysql")
+def test_jobs_commit_and_roll_back_with_the_transaction(project_on_store):
+    project_on_store.play("transactions")
+
+
+@pytest.mark.stores("postgres")
+def test_a_stale_connection_costs_no_job_an_attempt(project_on_store):
+    project_on_store.play("stale_connections")
+
+
+@pytest.mark.stores("sqlite", "postgres")
+def test_the_projects_own_tests_leave_no_jobs(project_on_store):
+    assert "Ran 2 tests" in project_on_store.manage("test", "--noinput")
+    assert json.loads(project_on_store.manage("jobyard", "jobs", "list", "--json")) == []
+
+
+def test_code_written_for_django_tasks_runs_unchanged(project):
+    project.play("django_tasks")
+
+
+def test_another_store_is_outside_the_transaction(project):
+    project.settings["JOBYARD"] = {"STORE": "sqlite:///other.db"}
+    project.play("another_store")
+    call = "from django.core.management import call_command as c; c('jobyard', 'queues', 'list')"
+    assert "default" in project.manage("shell", "-c", call)
+
+
+def test_a_misspelt_setting_is_named(project):
+    project.settings["JOBYARD"] = {"NAMESPCE": "shop"}
+    assert "did you mean 'namespace'?" in project.manage("check", code=1)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "host", "given", "hosts", "options"),
+    [
+        (
+            "postgresql",
+            "::1",
+            {"sslmode": "require", "pool": True},
+            [("::1", "99")],
+            {"sslmode": "require"},
+        ),
+        ("postgresql", "/run/pg", {}, [("", "")], {"host": "/run/pg", "port": "99"}),
+        ("postgresql", "db", {"assume_role": "app"}, [("db", "99")], {"options": "-c role=app"}),
+        (
+            "mysql",
+            "db",
+            {"ssl": {"ca": "/ca.pem"}, "charset": "x"},
+            [("db", "99")],
+            {"ssl_ca": "/ca.pem"},
+        ),
+        ("mysql", "/run/my", {}, [("localhost", "99")], {"unix_socket": "/run/my"}),
+    ],
+)
+def test_database_settings_reach_the_store_as_they_are(vendor, host, given, hosts, options):
+    login = {"USER": "a@b", "PASSWORD": "p:/?#@% é", "NAME": "my shop"}
+    database = login | {"HOST": host, "PORT": 99, "OPTIONS": given}
+    url = store_url(SimpleNamespace(vendor=vendor, settings_dict=database))
+    assert address_of(url) == ("a@b", "p:/?#@% é", hosts, "my shop", options)

@@ -1,0 +1,246 @@
+"""What the pages say and do, on every store."""
+
+import html
+import re
+from datetime import UTC, datetime
+
+import pytest
+from msgspec import json
+
+from jobyard import App, Limits, Spec, State, parallel, pipeline
+from jobyard.model import outcomes
+from jobyard.model.failures import failure
+from jobyard.model.info import WorkerInfo
+from jobyard.model.policy import Policy
+from jobyard.model.times import DAY, MINUTE
+from jobyard.server.dashboard import finding
+from jobyard.server.dashboard.charts import History, hour_and_day
+from tests.dashboard.site import TOKEN, Operator, claim, complete, fail, fields_of, text_of
+
+
+def announce(app, id, queues):
+    info = WorkerInfo(id, "host-a", 41, queues, 2, 100, datetime.now(UTC))
+    app.store.announce(id, json.encode(info).decode(), DAY)
+
+
+def act_on_all(operator, action, **filters):
+    """Returns the confirmation's text and the last page's."""
+    path = str(operator.get("/ui/matching", params={"action": action, **filters}).url)
+    confirmation = reply = operator.get(path)
+    while "asked_at" in (fields := fields_of(reply)):
+        reply = operator.post(path, data=fields).raise_for_status()
+    return text_of(confirmation), text_of(reply)
+
+
+def test_empty_pages_say_what_to_do(operator):
+    for path, advice in {
+        "/": "task.enqueue",
+        "/ui/jobs": "task.enqueue",
+        "/ui/failures": "No failed jobs",
+        "/ui/groups": "using(group=",
+        "/ui/schedules": "app.schedule",
+        "/ui/workers": "jobyard worker APP",
+        "/ui/enqueue": "@app.task",
+    }.items():
+        assert advice in operator.read(path)
+
+
+def test_the_overview_counts_and_says_what_is_wrong(app, operator):
+    app.enqueue_many([Spec("work")] * 6 + [Spec("work", queue="orphan")])
+    complete(app, 3)
+    fail(app, 2)
+    announce(app, "w1", ["def*"])
+    app.queue("default").set_limits(concurrency=4)
+
+    page = operator.read("/")
+    assert "default 1 worker 4 at once 1 0 0 0 2 3" in page
+    assert page.count("3 completed 2 failed") == 2
+    assert "2 jobs have failed" in page
+    assert "No worker serves orphan" in page and "No worker serves default" not in page
+
+    operator.send_form("/ui/pause", queue="default", action="pause")
+    assert "default is paused" in operator.read("/ui/queue", name="default")
+
+
+def test_jobs_are_filtered_searched_and_paged(app, operator):
+    app.enqueue_many(Spec("bulk", {"n": n}) for n in range(60))
+    app.enqueue(Spec("rare", id="a/../b?c", label="order 7", queue="other", group="acme"))
+
+    for filters in ({"task": "rare"}, {"queue": "other"}, {"group": "acme"}, {"label": "order 7"}):
+        page = operator.read("/ui/jobs", state="ready", within=3600, **filters)
+        assert "rare order 7" in page and "bulk" not in page
+    assert "Timeline" in operator.read("/ui/search", q=" a/../b?c ")
+    assert "rare order 7" in operator.read("/ui/search", q="order 7")
+    assert "No jobs match" in operator.read("/ui/search", q="nothing")
+
+    first = operator.get("/ui/jobs?task=bulk")
+    second = operator.get(html.unescape(re.search(r'rel="next" href="([^"]+)', first.text)[1]))
+    numbers = re.findall(r"n: (\d+)", text_of(first) + text_of(second))
+    assert numbers == [str(n) for n in range(59, -1, -1)]
+    assert 'rel="next"' not in second.text
+
+
+def test_failures_are_grouped_and_retried_in_bounded_steps(app, operator, monkeypatch):
+    for task, kind, count in (("a", "KeyError", 9), ("a", "OSError", 2), ("b", "KeyError", 1)):
+        app.enqueue_many([Spec(task)] * count)
+        fail(app, count, (kind, "why"))
+    page = operator.read("/ui/failures")
+    assert re.findall(r"(\d+) (\w) default (\w+) why", page) == [
+        ("9", "a", "KeyError"),
+        ("2", "a", "OSError"),
+        ("1", "b", "KeyError"),
+    ]
+
+    monkeypatch.setattr(finding, "MOST_SCANNED", 4)
+    monkeypatch.setattr(finding, "_PAGE", 2)
+    assert "These counts cover 4 failed jobs" in operator.read("/ui/failures")
+    asked, told = act_on_all(operator, "retry", state="failed", task="a", error="KeyError")
+    assert "Retry at least 2 jobs?" in asked and "Retried 9 jobs." in told
+    assert (app.queue("default").stats().ready, app.queue("default").stats().failed) == (9, 3)
+
+
+def test_all_that_match_spares_later_jobs(app, operator):
+    app.enqueue_many([Spec("work")] * 3)
+    path = "/ui/matching?action=remove&state=ready"
+    confirmation = operator.get(path)
+    assert "Remove 3 jobs?" in text_of(confirmation)
+    later = app.enqueue(Spec("work"))
+    assert operator.send_form(path).status_code == 400
+    assert "Removed 3 jobs." in text_of(operator.post(path, data=fields_of(confirmation)))
+    assert [job.id for job in app.jobs()] == [later.id]
+
+
+def test_cancelling_all_cancels_flows_instead_of_failing_them(app, operator, monkeypatch):
+    monkeypatch.setattr(finding, "MOST_SCANNED", 3)
+    monkeypatch.setattr(finding, "_PAGE", 3)
+    app.enqueue(pipeline(parallel([Spec("work")] * 3)).using(on_failure=Spec("alarm")))
+    act_on_all(operator, "cancel")
+    assert [job.state for job in app.jobs()] == [State.CANCELLED] * 5
+    assert "Skipped" not in act_on_all(operator, "remove")[1]
+    assert list(app.jobs()) == []
+
+
+def test_picked_jobs_get_a_verdict_each(app, operator):
+    app.enqueue_many([Spec("work", id="line\nbreak"), Spec("work", id="fine")])
+    fail(app)
+    told = operator.send_form("/ui/selected", action="retry", id=["line%0Abreak", "fine", "gone"])
+    assert "Retried 1 job. Skipped 1: not failed or cancelled. Skipped 1: no longer" in text_of(
+        told
+    )
+
+    asked = operator.send_form("/ui/selected", action="remove", id="fine")
+    assert app.job("fine").info().state is State.READY
+    operator.post("/ui/selected", data={**fields_of(asked), "action": "remove"})
+    assert [job.id for job in app.jobs()] == ["line\nbreak"]
+
+
+def test_a_job_shows_its_attempts_progress_and_exact_result(app, operator):
+    app.enqueue(Spec("work", {"text": "x" * 30_000}, id="one"))
+    error = failure("OSError", "disk full", "File tasks.py, line 9")
+    app.store.settle([outcomes.attempt_failed(claim(app)[0], error, Policy(backoff=0))])
+    app.store.sweep()
+    (job,) = claim(app)
+    app.store.heartbeat([job], DAY, {job.key: "[30,120]"})
+    page = operator.read("/ui/job", id="one")
+    assert "30 of 120" in page and "Cut short" in page and len(page) < 25_000
+    assert re.search("Started on w1 .* Attempt 1 failed .* disk full .* line 9 Enqueued", page)
+    assert operator.get("/ui/payload?id=one&part=args").json() == {"text": "x" * 30_000}
+
+    app.store.settle([outcomes.completed(job, "12345678901234567890.10")])
+    assert "Result Raw 12345678901234567890.10" in operator.read("/ui/job", id="one")
+
+
+def test_a_wide_flow_shows_its_failed_member(app, operator):
+    pages = parallel(Spec("page", {"n": n}) for n in range(40))
+    app.enqueue(pipeline(pages, Spec("merge")).using(id="flow"))
+    complete(app, 33)
+    fail(app)
+    complete(app, 6)
+    page = operator.read("/ui/job", id="flow")
+    assert "page n: 33 ValueError bad input Resume here failed 29 more… 2 merge cancelled" in page
+    assert "2 flows failed through a member" in operator.read("/ui/failures")
+
+    member = app.job("flow").children()[0].children()[25]
+    assert "page n: 25 completed" in operator.read("/ui/job", id=member.id)
+    operator.send_form("/ui/selected", action="retry", id="flow")
+    complete(app)
+    complete(app, result='"merged"')
+    assert 'Result Raw "merged"' in operator.read("/ui/job", id="flow")
+
+
+def test_groups_and_workers_show_the_jobs_that_hold_them(app, operator):
+    app.enqueue_many(Spec(f"sync_{name}", group=name) for name in "aaabbc")
+    _, backing_off = claim(app, 2)
+    error = failure("OSError", "refused")
+    app.store.settle([outcomes.attempt_failed(backing_off, error, Policy(backoff=600))])
+    page = operator.read("/ui/groups")
+    assert "a 1 of 1 2 running sync_a started" in page
+    assert re.search(r"b 1 of 1 1 scheduled sync_b tries again in [\w ]+ OSError refused", page)
+    assert "c 1 of 1 0 ready sync_c waits for a worker" in page
+
+    assert re.search("w1 not listed .* sync_a", operator.read("/ui/workers"))
+    announce(app, "w1", ["default"])
+    assert re.search("host-a w1 1 running .* sync_a", operator.read("/ui/workers"))
+
+
+def test_a_schedule_runs_now_without_moving_its_tick(app, operator):
+    app.schedule("nightly", Spec("report", {"n": 1}), cron="0 3 * * *", tz="Europe/Berlin")
+    assert "begins to tick when a worker" in operator.read("/ui/schedules")
+    app.store.advance_schedule(None, app.declared_schedules["nightly"].first(0, None), [])
+    before = app.schedules()
+    assert "0 3 * * * Europe/Berlin never overdue" in operator.read("/ui/schedules")
+
+    operator.send_form("/ui/run?name=nightly").raise_for_status()
+    assert [(job.task, job.params) for job in app.jobs()] == [("report", {"n": 1})]
+    assert app.schedules() == before
+    assert operator.send_form("/ui/run?name=other").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"params": '{"width": "wide"}'}, "Expected `int`"),
+        ({"params": "{width: 3}"}, "must be a JSON object"),
+        ({"params": '{"width": 3}', "priority": "high"}, "priority must be a number"),
+    ],
+)
+def test_the_enqueue_form_refuses_bad_input_and_keeps_it(local_app, address, fields, words):
+    @local_app.task(queue="images")
+    def resize(width: int, sharp: bool = False): ...
+
+    operator = Operator(address, TOKEN)
+    assert '{ "width": 0 }' in operator.read("/ui/enqueue")
+    reply = operator.send_form("/ui/enqueue?task=resize", **fields)
+    assert reply.status_code == 400
+    assert words in text_of(reply) and fields["params"] in text_of(reply)
+    assert list(local_app.jobs()) == []
+
+    operator.send_form("/ui/enqueue?task=resize", params='{"width": 3}', delay="60", label="x")
+    (job,) = local_app.jobs()
+    assert (job.params, job.queue, job.state, job.label) == (
+        {"width": 3},
+        "images",
+        "scheduled",
+        "x",
+    )
+
+
+def test_limits_are_changed_and_reset(local_app, address):
+    local_app.configure(limits={"api": Limits(rate=10, capacity=50)})
+    operator, queue = Operator(address, TOKEN), local_app.queue("api")
+    operator.send_form("/ui/limits", queue="api", concurrency="3", rate="10", per="1", capacity="")
+    assert queue.stats().limits == Limits(concurrency=3, rate=10)
+    assert operator.send_form("/ui/limits", queue="api", rate="1.5").status_code == 400
+    operator.send_form("/ui/limits", queue="api", action="reset")
+    assert queue.stats().limits == Limits(rate=10, capacity=50)
+
+
+def test_charts_follow_the_store_as_time_passes():
+    app, history, seen = App("memory://"), History(), []
+    for minutes in (0, 0, 10, 120, 24 * 60):
+        app.store.time_skipped += minutes * MINUTE
+        app.enqueue(Spec("work"))
+        complete(app)
+        now = app.store.now()
+        seen.append([chart.completed for chart in hour_and_day(history.read(app.store, now), now)])
+    assert seen == [[1, 1], [2, 2], [3, 3], [1, 4], [1, 1]]
