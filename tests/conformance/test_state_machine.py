@@ -1,0 +1,264 @@
+"""Random, seeded histories of the whole contract, each step checked against a plain model."""
+
+import contextlib
+import uuid
+from collections import Counter
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from jobyard import QueueFull, Spec, parallel, pipeline
+from jobyard.model import outcomes
+from jobyard.model.failures import MAX_RESCUES
+from jobyard.model.planning import plan, plan_returned
+from jobyard.model.records import Retention, Standing
+from jobyard.model.times import SECOND
+from jobyard.stores import open_store
+from tests.support import reference as model
+from tests.support.driver import BOOM, HOUR, LEASE, Driver, backing_off
+from tests.support.waiting import wait_until
+
+EXAMPLES = {"sqlite": 40, "mongodb": 3}
+QUEUES = ("default", "other")
+INSTANT = 1e-6
+FOLLOW_UPS = {"on_failure": Spec("alarm", queue="after"), "on_finish": Spec("tidy", queue="after")}
+
+queues = st.sampled_from(["default", *QUEUES])
+picks = st.integers(0, 50)
+rarely = st.sampled_from([False, False, False, True])
+extras = st.sampled_from([{}, {}, {}, {}, {"delay": INSTANT}, {"delay": HOUR}, FOLLOW_UPS])
+groups = st.just({}) | st.fixed_dictionaries(
+    {"group": st.sampled_from("ggh"), "group_limit": st.sampled_from([1, 1, 2, 3])}
+)
+tasks = st.builds(
+    lambda queue, priority, group, extra: Spec(
+        "t", queue=queue, priority=priority, **group, **extra
+    ),
+    *(queues, st.integers(0, 1), groups, extras),
+)
+
+
+def flows_of(members):
+    some = st.lists(members, max_size=3)
+    flows = st.builds(pipeline, some) | st.builds(parallel, some, max_failures=st.integers(0, 1))
+    return st.builds(lambda flow, extra: flow.using(**extra), flows, extras)
+
+
+any_spec = tasks | flows_of(tasks | flows_of(tasks | flows_of(tasks)))
+
+
+def pick(jobs, index):
+    return list(jobs)[-1 - index % len(jobs)]
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, backend):
+        super().__init__()
+        namespace = f"m{uuid.uuid4().hex[:12]}"
+        self.cleanup = contextlib.ExitStack()
+        self.cleanup.callback(backend.drop, namespace)
+        self.store, self.hasty_store = (
+            self.cleanup.enter_context(
+                contextlib.closing(open_store(backend.url_for(namespace), namespace, retention))
+            )
+            for retention in (Retention(), Retention(0, 0))
+        )
+        self.yard = Driver(self.store)
+        self.model = model.Reference()
+        self.held, self.stale = {}, []
+        self.rescues = 0
+
+    def teardown(self):
+        self.cleanup.close()
+
+    @contextlib.contextmanager
+    def acting(self, prune):
+        """With `prune`, what ends in this step is kept for no time."""
+        self.model.keeps_endings = not prune
+        yield self.hasty_store if prune else self.store
+        self.model.advance_flows()
+        self.model.keeps_endings = True
+
+    def release(self, index):
+        claimed = self.held.pop(pick(self.held, index))
+        self.stale.append(claimed)
+        return claimed, self.model.jobs[claimed.id]
+
+    @initialize(specs=st.lists(any_spec, min_size=2, max_size=5))
+    def begin(self, specs):
+        for spec in specs:
+            self.add(spec, unique=None)
+
+    @rule(spec=any_spec, unique=st.sampled_from([None, None, "k", "l"]))
+    def add(self, spec, unique):
+        self._add(plan(spec.using(unique=unique), {}))
+
+    def _add(self, tree):
+        if holder := self.model.holder(tree[0].profile.unique):
+            assert self.store.add(tree) == [holder.id]
+        elif self.model.has_room(tree):
+            assert self.store.add(tree) == [tree[0].id]
+            self.model.add(tree)
+            self.model.advance_flows()
+        else:
+            with pytest.raises(QueueFull):
+                self.store.add(tree)
+
+    @rule(
+        task=tasks, before=st.lists(tasks, max_size=2), shape=st.sampled_from([pipeline, parallel])
+    )
+    def add_and_expire(self, task, before, shape):
+        task = task.using(expires=INSTANT, delay=None)
+        tree = plan(shape(before, task) if before else task, {})
+        self._add(tree)
+        if job := self.model.jobs.get(tree[-1].id):
+            self.yard.sweep_until(lambda: self.store.get([job.id])[0].state.final)
+            self.model.end(job, model.FAILED)
+
+    @rule(queue=queues, slots=st.integers(1, 4))
+    def claim(self, queue, slots):
+        jobs = self.yard.ask(slots, [queue]).jobs
+        for claimed in jobs:
+            job, startable = self.model.jobs[claimed.id], self.model.startable(queue)
+            assert job in startable
+            if plain := [one for one in startable if not one.group]:
+                first = max(plain, key=lambda one: one.profile.priority)
+                assert job is first or (job.group and claimed.priority >= first.profile.priority)
+            assert claimed.attempts == job.attempts
+            job.state, job.holds_slot = model.RUNNING, True
+            self.held[job.id] = claimed
+        assert len(jobs) == slots or (len(jobs) < slots and not self.model.startable(queue))
+
+    @precondition(lambda self: self.held)
+    @rule(
+        which=st.lists(st.tuples(picks, st.sampled_from("cccffxsbh")), min_size=1, max_size=3),
+        prune=rarely,
+    )
+    def settle(self, which, prune):
+        with self.acting(prune) as store:
+            batch = [self._outcome(*self.release(index), how) for index, how in which if self.held]
+            assert store.settle(batch) == []
+
+    def _outcome(self, claimed, job, how):
+        job.attempts += how in "fb"
+        if how in "cfx":
+            self.model.end(
+                job, {"c": model.COMPLETED, "f": model.FAILED, "x": model.CANCELLED}[how]
+            )
+        else:
+            self.model.put_off(job, {"s": model.LATER, "b": model.SOON, "h": model.DUE}[how])
+        return {
+            "c": outcomes.completed(claimed, "1"),
+            "f": outcomes.failed(claimed, BOOM),
+            "x": outcomes.cancelled(claimed),
+            "s": outcomes.snoozed(claimed, HOUR),
+            "b": backing_off(claimed),
+            "h": outcomes.handed_back(claimed),
+        }[how]
+
+    @precondition(lambda self: self.held)
+    @rule(index=picks, spec=any_spec)
+    def return_a_spec(self, index, spec):
+        claimed, job = self.release(index)
+        tree = plan_returned(spec, {}, job.id)
+        self.yard.settle(outcomes.delegated(claimed, tree))
+        self.model.delegate(job, tree)
+
+    @precondition(lambda self: self.held and self.rescues < MAX_RESCUES - 1)
+    @rule(index=picks)
+    def lose_a_worker(self, index):
+        claimed, job = self.release(index)
+        standing = Standing.CANCELLED if job.stopping else Standing.HELD
+        assert self.store.heartbeat([claimed], 1) == [standing]
+        assert wait_until(lambda: self.store.sweep(self.store.now()).rescued) == [job.id]
+        self.model.put_off(job, model.SOON)
+        self.rescues += 1
+
+    @precondition(lambda self: self.stale)
+    @rule(index=picks)
+    def use_a_stale_token(self, index):
+        late = outcomes.completed(pick(self.stale, index), "0")
+        assert self.store.settle([late]) == [late]
+        assert self.store.heartbeat([late.job], LEASE) == [Standing.LOST]
+
+    @precondition(lambda self: self.model.jobs)
+    @rule(index=picks, act=st.sampled_from(["cancel", "cancel", "retry", "remove"]), prune=rarely)
+    def steer(self, index, act, prune):
+        job = pick(self.model.jobs.values(), index)
+        with self.acting(prune) as store:
+            assert getattr(store, act)([job.id]) == [getattr(self.model, act)(job)]
+
+    @precondition(lambda self: any(job.retryable for job in self.model.jobs.values()))
+    @rule(index=picks)
+    def retry(self, index):
+        job = pick([job for job in self.model.jobs.values() if job.retryable], index)
+        assert self.store.retry([job.id]) == [self.model.retry(job)]
+
+    @rule(
+        queue=queues,
+        paused=rarely,
+        concurrency=st.sampled_from([None, 1, 3]),
+        capacity=st.sampled_from([None, None, 10]),
+    )
+    def configure(self, queue, paused, **limits):
+        self.store.configure_queue(queue, paused=paused, overrides=limits)
+        self.model.paused = self.model.paused - {queue} | ({queue} if paused else set())
+        self.model.limits |= {(queue, name): value for name, value in limits.items()}
+
+    @precondition(lambda self: self.model.step > 20)
+    @rule()
+    def every_job_ends_once_work_stops(self):
+        for queue in QUEUES:
+            self.configure(queue, False, concurrency=None, capacity=None)
+        while unfinished := self.model.unfinished():
+            if later := [job for job in unfinished if job.state == model.LATER]:
+                assert self.store.cancel([later[0].id]) == [self.model.cancel(later[0])]
+            else:
+                for queue in QUEUES:
+                    self.claim(queue, 100)
+                assert self.held
+                self.settle([(0, "c")] * len(self.held), prune=False)
+            self.store_agrees_with_the_model()
+        assert [self.yard.groups(queue) for queue in QUEUES] == [{}, {}]
+
+    @invariant()
+    def store_agrees_with_the_model(self):
+        self.model.sweep()
+        self.model.step += 1
+        records = wait_until(self._records_once_swept)[0]
+        jobs = {record.id: record for record in records if record.queue != "after"}
+        assert jobs.keys() == self.model.jobs.keys()
+        for id, job in self.model.jobs.items():
+            assert jobs[id].state in job.stored_states, job
+            assert jobs[id].cancelling == (job.stopping and not job.final), job
+        follow_ups = Counter(record.cause for record in records if record.queue == "after")
+        assert follow_ups == self.model.follow_ups
+        self.yard.check_stats(records)
+
+    def _records_once_swept(self):
+        swept = self.store.sweep()
+        is_settled = not swept.more and (swept.sweep_in is None or swept.sweep_in > 60 * SECOND)
+        records = self.yard.find() if is_settled else []
+        # The sweep that ends a job need not be the one that prunes it.
+        is_pruned = all(one.id in self.model.jobs or not one.state.final for one in records)
+        return is_settled and is_pruned and [records]
+
+
+def test_a_store_behaves_as_the_model(backend, store_name, prompt_rescues):
+    run_state_machine_as_test(
+        lambda: Machine(backend),
+        settings=settings(
+            max_examples=EXAMPLES.get(store_name, 10),
+            stateful_step_count=40,
+            phases=[Phase.generate],
+        ),
+    )

@@ -1,0 +1,197 @@
+"""The promises as a small, slow model, against which the state machine checks a store.
+
+It knows nothing of admission, cursors or steps: it applies each rule until nothing changes.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from jobyard.model.records import Profile
+from jobyard.model.states import FINAL, Kind, Verdict
+from jobyard.model.times import SECOND
+
+DORMANT, SOON, LATER, DUE, RUNNING = "dormant", "soon", "later", "due", "running"
+COMPLETED, FAILED, CANCELLED = "completed", "failed", "cancelled"
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    profile: Profile
+    parent: "Job | None"
+    kind: Kind
+    children: list["Job"] = field(default_factory=list)
+    state: str = DORMANT
+    due_step: int | None = None
+    """The step at which its turn last came."""
+    holds_slot: bool = False
+    stopping: bool = False
+    doomed: bool = False
+    attempts: int = 0
+
+    @property
+    def final(self):
+        return self.state in FINAL
+
+    @property
+    def retryable(self):
+        return self.state in (FAILED, CANCELLED)
+
+    @property
+    def root(self):
+        return self.parent.root if self.parent else self
+
+    @property
+    def group(self):
+        if self.kind is Kind.TASK and self.profile.group:
+            return self.profile.queue, self.profile.group
+
+    @property
+    def stored_states(self):
+        """What a store may call it."""
+        if self.state == DUE and self.kind is Kind.TASK:
+            return {"ready", "blocked"} if self.group and not self.holds_slot else {"ready"}
+        return {
+            {DORMANT: "blocked", DUE: "blocked", LATER: "scheduled"}.get(self.state, self.state)
+        }
+
+
+class Reference:
+    def __init__(self):
+        self.jobs = {}
+        self.step = 0
+        self.keeps_endings = True
+        self.paused = set()
+        self.limits = {}
+        self.follow_ups = Counter()
+
+    def unfinished(self, queue=None):
+        jobs = self.jobs.values()
+        return [job for job in jobs if not job.final and queue in (None, job.profile.queue)]
+
+    def holder(self, key):
+        return next((job for job in self.unfinished() if key and job.profile.unique == key), None)
+
+    def has_room(self, tree):
+        return all(
+            len(self.unfinished(queue)) + count <= (self.limits.get((queue, "capacity")) or 10**9)
+            for queue, count in Counter(new.profile.queue for new in tree).items()
+        )
+
+    def startable(self, queue):
+        """The jobs that a claim may take next, priorities aside."""
+        jobs = self.unfinished(queue)
+        running = sum(job.state == RUNNING for job in jobs)
+        if queue in self.paused or running >= (self.limits.get((queue, "concurrency")) or 10**9):
+            return []
+        due = [job for job in jobs if job.state == DUE and job.kind is Kind.TASK]
+        return [job for job in due if not job.group or job.holds_slot or self._is_next(job)]
+
+    def _is_next(self, job):
+        peers = [peer for peer in self.unfinished() if peer.group == job.group]
+        line = [peer for peer in peers if peer.state == DUE and not peer.holds_slot]
+        has_room = sum(peer.holds_slot for peer in peers) < job.profile.group_limit
+        return has_room and all(job.due_step <= peer.due_step for peer in line)
+
+    def add(self, tree):
+        for new in tree:
+            parent = self.jobs.get(new.parent)
+            self.jobs[new.id] = Job(new.id, new.profile, parent, new.profile.kind)
+            if parent:
+                parent.children.append(self.jobs[new.id])
+        self._start(self.jobs[tree[0].id])
+
+    def _start(self, job, at_once=False):
+        delay = 0 if at_once else job.profile.delay
+        job.state = LATER if delay > SECOND else SOON if delay else DUE
+        job.due_step = self.step
+
+    def end(self, job, state):
+        job.state, job.holds_slot = state, False
+        job.doomed |= not self.keeps_endings
+        if job.profile.follow_ups:
+            self.follow_ups[job.id] += 1 + (state == FAILED)
+
+    def put_off(self, job, state):
+        if job.stopping:
+            self.end(job, CANCELLED)
+        else:
+            job.state = state
+
+    def delegate(self, job, tree):
+        self.put_off(job, DUE)
+        if not job.final:
+            job.kind, job.holds_slot = Kind.PARENT, False
+            self.add(tree)
+
+    def cancel(self, job):
+        if job.final:
+            return Verdict.WRONG_STATE
+        job.stopping = True
+        for child in job.children:
+            self.cancel(child)
+        if job.kind is Kind.TASK and job.state != RUNNING:
+            self.end(job, CANCELLED)
+        return Verdict.OK
+
+    def remove(self, job):
+        if job.parent:
+            return Verdict.CONFLICT
+        job.doomed = True
+        self.cancel(job)
+        return Verdict.OK
+
+    def retry(self, job):
+        if not job.retryable:
+            return Verdict.WRONG_STATE
+        ended = [job]
+        while (above := ended[-1].parent) and above.retryable:
+            ended.append(above)
+        if (above and (above.final or above.stopping)) or self.holder(ended[-1].profile.unique):
+            return Verdict.CONFLICT
+        for one in ended:
+            self._revive(one, members=one is job or one.kind is not Kind.PARALLEL)
+        return Verdict.OK
+
+    def _revive(self, job, members=True):
+        job.state, job.stopping, job.doomed = DORMANT, False, False
+        if job.kind is Kind.TASK:
+            job.attempts = 0
+        if job.due_step is not None:
+            self._start(job, at_once=True)
+        for child in job.children:
+            if members and child.retryable:
+                self._revive(child)
+
+    def advance_flows(self):
+        while any(self._advance(job) for job in self.unfinished() if job.kind is not Kind.TASK):
+            pass
+
+    def _advance(self, flow):
+        """Returns whether anything changed."""
+        if flow.state != DUE and not flow.stopping:
+            return False
+        left = [child for child in flow.children if child.state != COMPLETED]
+        if all(child.final for child in left):
+            state = FAILED if len(left) > flow.profile.max_failures else COMPLETED
+            self.end(flow, CANCELLED if flow.stopping else state)
+            return True
+        if flow.stopping:
+            return False
+        if flow.kind is not Kind.PARALLEL:
+            if left[0].final:
+                return Verdict.OK in [self.cancel(one) for one in left if not one.stopping]
+            left = left[:1]
+        dormant = [child for child in left if child.state == DORMANT]
+        for child in dormant:
+            self._start(child)
+        return bool(dormant)
+
+    def sweep(self):
+        self.advance_flows()
+        while soon := [job for job in self.jobs.values() if job.state == SOON]:
+            for job in soon:
+                job.state = DUE
+            self.advance_flows()
+        kept = (job for job in self.jobs.values() if not (job.root.doomed and job.root.final))
+        self.jobs = {job.id: job for job in kept}
