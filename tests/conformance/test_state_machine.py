@@ -97,6 +97,8 @@ class Machine(RuleBasedStateMachine):
     def begin(self, specs):
         for spec in specs:
             self.add(spec, unique=None)
+        self.store_agrees_with_the_model()
+        self.claim("default", 3)
 
     @rule(spec=any_spec, unique=st.sampled_from([None, None, "k", "l"]))
     def add(self, spec, unique):
@@ -136,7 +138,8 @@ class Machine(RuleBasedStateMachine):
             assert claimed.attempts == job.attempts
             job.state, job.holds_slot = model.RUNNING, True
             self.held[job.id] = claimed
-        assert len(jobs) == slots or (len(jobs) < slots and not self.model.startable(queue))
+        assert len(jobs) <= slots
+        assert len(jobs) == slots or not self.model.startable(queue, surely=True)
 
     @precondition(lambda self: self.held)
     @rule(

@@ -78,19 +78,26 @@ class Reference:
             for queue, count in Counter(new.profile.queue for new in tree).items()
         )
 
-    def startable(self, queue):
-        """The jobs that a claim may take next, priorities aside."""
+    def startable(self, queue, surely=False):
+        """The jobs that a claim may take next, priorities aside.
+
+        Jobs that joined a line in one step may stand in any order. `surely` assumes the worst.
+        """
         jobs = self.unfinished(queue)
         running = sum(job.state == RUNNING for job in jobs)
         if queue in self.paused or running >= (self.limits.get((queue, "concurrency")) or 10**9):
             return []
         due = [job for job in jobs if job.state == DUE and job.kind is Kind.TASK]
-        return [job for job in due if not job.group or job.holds_slot or self._is_next(job)]
+        return [job for job in due if self._is_next(job, surely)]
 
-    def _is_next(self, job):
+    def _is_next(self, job, surely):
+        if not job.group or job.holds_slot:
+            return True
         peers = [peer for peer in self.unfinished() if peer.group == job.group]
         line = [peer for peer in peers if peer.state == DUE and not peer.holds_slot]
-        has_room = sum(peer.holds_slot for peer in peers) < job.profile.group_limit
+        heads = [peer for peer in line if peer.due_step == job.due_step] if surely else [job]
+        holders = sum(peer.holds_slot for peer in peers)
+        has_room = all(holders < head.profile.group_limit for head in heads)
         return has_room and all(job.due_step <= peer.due_step for peer in line)
 
     def add(self, tree):

@@ -1,6 +1,7 @@
 """When a recurring job ticks."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice, takewhile
@@ -32,9 +33,11 @@ _ON_TIME = SECOND
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
 
 
@@ -86,22 +89,25 @@ class Schedule:
             raise InvalidJob(f"schedule {name!r} needs either cron= or every=")
         self.spec = spec
         self._zone = _zone(tz)
-        self._cron = cron and _SHORTHANDS.get(cron, cron)
-        period = None if every is None else seconds("every", every, positive=True)
+        self._cron = "" if cron is None else self._checked_cron(cron)
+        period = None if every is None else float(seconds("every", every, positive=True))
         self._every = None if period is None else micros(period)
         self._catch_up = check_count("catch_up", catch_up)
-        if cron is not None:
-            self._check_cron(cron)
-        digest = hashlib.sha256((spec.payload or repr(spec.params)).encode()).hexdigest()[:16]
-        stored = _Stored(spec.task, cron, period, str(tz), catch_up, digest)
+        stored = _Stored(spec.task, cron, period, str(tz), catch_up, _digest(spec))
         self.definition = json.encode(stored).decode()
 
-    def _check_cron(self, cron: str) -> None:
-        try:
-            next(CronSim(str(self._cron), datetime.now(self._zone)))
-        except (CronSimError, StopIteration) as error:
-            reason = str(error).lower() or "it never comes"
-            raise InvalidJob(f"schedule {self.name!r}: cron {cron!r}: {reason}") from None
+    def _checked_cron(self, cron: str) -> str:
+        expression = _SHORTHANDS.get(names.key("cron", cron, longest=1000).strip().lower(), cron)
+        # A sixth field is refused: cron programs differ on whether it is seconds or years.
+        reason = f"give five fields, from minute to weekday, or one of {', '.join(_SHORTHANDS)}"
+        if len(expression.split()) == 5:
+            try:
+                next(CronSim(expression, datetime.now(self._zone)))
+            except (CronSimError, StopIteration) as error:
+                reason = str(error).lower() or "it never comes"
+            else:
+                return expression
+        raise InvalidJob(f"schedule {self.name!r}: cron {cron!r}: {reason}")
 
     def ticks_after(self, instant: int) -> Iterator[int]:
         if self._every:
@@ -110,7 +116,7 @@ class Schedule:
                 yield instant
         start = to_datetime(instant).astimezone(self._zone)
         # Started inside a repeated hour, cronsim goes back to that hour's first pass.
-        ticks = map(to_instant, CronSim(str(self._cron), start))
+        ticks = map(to_instant, CronSim(self._cron, start))
         yield from (tick for tick in ticks if tick > instant)
 
     def first(self, now: int, last_at: int | None) -> ScheduleRecord:
@@ -146,6 +152,15 @@ class Schedule:
             if len(ticks) >= wanted or start < first:
                 return ticks[-wanted:][0] if ticks else first
             span = span * 8 if span < DAY else span * 2
+
+
+def _digest(spec: Spec[Any]) -> str:
+    text = spec.payload or repr(spec.params)
+    if spec.flow:
+        text = " ".join(f"{member.task} {_digest(member)}" for member in spec.flow.members)
+    # Sorted, as each process writes a set in another order, and a restart must not be a change.
+    words = sorted(re.findall(r"\w+|\S", text))
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
 
 def _zone(tz: str) -> ZoneInfo:

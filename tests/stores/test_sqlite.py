@@ -1,0 +1,115 @@
+"""Growth on SQLite, measured in steps of its virtual machine instead of in time."""
+
+import contextlib
+import sqlite3
+
+import pytest
+
+from jobyard import Spec, parallel, pipeline
+from jobyard.model.records import Query
+from jobyard.model.states import State
+from jobyard.stores import open_store
+from tests.support.driver import HOUR, Driver, specs
+
+FEW, MANY = 30, 600
+
+
+def add_ballast(yard, count):
+    """Jobs that have finished, are scheduled or are blocked, of each kind, in the same queue."""
+    for options in ({}, {"group": "g", "group_limit": count}, {"expires": HOUR}):
+        yard.add(*[Spec("finished", **options)] * count)
+    yard.add(*(Spec("finished", unique=f"{count}-{n}", group=str(n)) for n in range(count)))
+    yard.add(parallel([Spec("finished")] * count))
+    yard.drain(1000)
+    yard.store.cancel(yard.add(*[Spec("cancelled")] * count))
+    yard.add(*[Spec("scheduled", delay=HOUR, expires=2 * HOUR)] * count)
+    yard.add(*[Spec("scheduled", delay=HOUR, group="g")] * count)
+    yard.add(*[Spec("parked", group="stuck")] * count)
+    yard.add(pipeline([Spec("dormant", group="g")] * count).using(delay=HOUR))
+    yard.claim()
+
+
+def run(yard, *given, **more):
+    yard.add(*given)
+    assert yard.drain(**more)
+
+
+def park_and_cancel(yard):
+    assert all(yard.store.cancel(yard.add(Spec("t", group="stuck"))))
+
+
+def fail_retry_and_remove(yard):
+    yard.add(Spec("t", group="g", unique="key"))
+    yard.claim()
+    yard.fail("t")
+    assert all(yard.retry("t") + yard.remove("t"))
+
+
+def under_limits(yard):
+    yard.limit(concurrency=5, rate=1000, per=HOUR, capacity=10**6)
+    run(yard, Spec("t"))
+    yard.store.configure_queue("default", reset=True)
+
+
+def page(yard, state, **filters):
+    page = yard.store.find(Query(states=[state], queue="default", **filters), None, 10)
+    yard.store.find(Query(states=[state], queue="default", **filters), page.cursor, 10)
+
+
+OPERATIONS = {
+    "a plain job": lambda yard: run(yard, Spec("t")),
+    "a batch": lambda yard: run(yard, *specs("abc")),
+    "a skipping claim": lambda yard: run(yard, Spec("t"), Spec("t", group="g"), skip=["x"]),
+    "a group": lambda yard: run(yard, *specs("abc", group="g")),
+    "a wide group": lambda yard: run(yard, *specs("abc", group="g", group_limit=2)),
+    "a stuck group": park_and_cancel,
+    "a unique job": lambda yard: run(yard, Spec("t", unique="key")),
+    "a flow": lambda yard: run(yard, pipeline(parallel(specs("ab")), Spec("c"))),
+    "a limited queue": under_limits,
+    "control": fail_retry_and_remove,
+    "an idle claim": lambda yard: yard.claim(),
+    "an idle sweep": lambda yard: yard.store.sweep(yard.store.now()),
+    "a queue's stats": lambda yard: yard.store.stats("default"),
+    "all stats": lambda yard: yard.store.stats(),
+    "ready queues": lambda yard: yard.store.ready_queues(),
+    **{f"a page of {state}": lambda yard, state=state: page(yard, state) for state in State},
+    "the oldest page": lambda yard: page(yard, State.COMPLETED, oldest_first=True),
+}
+
+
+@pytest.fixture(scope="module")
+def costs():
+    """Each operation's steps, among few jobs and among many."""
+    connect, steps = sqlite3.connect, 0
+    connections = []
+
+    def remembered(*args, **kwargs):
+        connections.append(connect(*args, **kwargs))
+        return connections[-1]
+
+    def step():
+        nonlocal steps
+        steps += 1
+
+    def measure(count):
+        with contextlib.closing(open_store("memory://")) as store:
+            yard, found = Driver(store), {}
+            add_ballast(yard, count)
+            connections[-1].set_progress_handler(step, 1)
+            for name, operation in OPERATIONS.items():
+                before = steps
+                operation(yard)
+                found[name] = steps - before
+            return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sqlite3, "connect", remembered)
+        return measure(FEW), measure(MANY)
+
+
+@pytest.mark.xdist_group("sqlite-growth")
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_cost_does_not_grow_with_finished_scheduled_or_blocked_jobs(costs, name):
+    among_few, among_many = costs
+    # Visiting the added jobs of even one kind would take a step or more for each.
+    assert 0 < among_many[name] < among_few[name] + (MANY - FEW)
