@@ -30,12 +30,13 @@ class WorkerFlags:
     """Async and threaded jobs at once."""
     grace: Annotated[float, Parameter(validator=validators.Number(gte=0))] = DEFAULT_GRACE
     """Seconds that running jobs get after SIGTERM."""
-    log_format: LogFormat = "text"
+    log_format: LogFormat | None = None
+    """The default is text."""
     log_level: LogLevel = "info"
 
     @property
     def logging(self) -> Logging:
-        return Logging(self.log_format, self.log_level)
+        return Logging(self.log_format or "text", self.log_level)
 
     def supervisor(self, app: App, target: str) -> Supervisor:
         supervisor = process_worker(

@@ -5,7 +5,7 @@ from msgspec import Struct, field, structs
 from jobyard.model.errors import InvalidJob
 from jobyard.model.times import Duration, micros, seconds
 
-_WINDOW_SLICES = 64
+WINDOW_SLICES = 64
 _LARGEST = 2**31 - 1
 
 
@@ -61,7 +61,7 @@ class RateWindow(Struct):
         return max(0, limits.rate - sum(count for _, count in self.spent))
 
     def spend(self, limits: Limits, now: int, count: int) -> None:
-        grain = max(1, _period(limits) // _WINDOW_SLICES)
+        grain = max(1, _period(limits) // WINDOW_SLICES)
         instant = -(-now // grain) * grain
         if self.spent and self.spent[-1][0] >= instant:
             instant, earlier = self.spent.pop()

@@ -30,7 +30,7 @@ class Signature:
         self._python = inspect.signature(function)
         kinds = {p.kind: p.name for p in self._python.parameters.values()}
         self._star = kinds.get(_Parameter.VAR_POSITIONAL)
-        self._double_star = kinds.get(_Parameter.VAR_KEYWORD)
+        self.double_star = kinds.get(_Parameter.VAR_KEYWORD)
         self._simple = kinds.keys() <= {_Parameter.POSITIONAL_OR_KEYWORD}
         self._by_keyword = not (self._star or _Parameter.POSITIONAL_ONLY in kinds)
         try:
@@ -52,7 +52,7 @@ class Signature:
     def _define_struct(self, name: str) -> Any:
         fields: list[Any] = []
         for p in self._python.parameters.values():
-            optional = p.default is not p.empty or p.name in (self._star, self._double_star)
+            optional = p.default is not p.empty or p.name in (self._star, self.double_star)
             default = [field(default=UNSET)] if optional else []
             fields.append((p.name, self.parameter_types[p.name], *default))
         return defstruct(name, fields, kw_only=not self._simple, forbid_unknown_fields=True)
@@ -65,7 +65,7 @@ class Signature:
                 given = self.struct(**self._python.bind(*args, **kwargs).arguments)
         except TypeError as error:
             raise InvalidJob(f"{self._arguments_of}: {error}") from None
-        stored = _flat(given, self._double_star) if self._double_star else given
+        stored = _flat(given, self.double_star) if self.double_star else given
         payload = codec.encode(stored, self._arguments_of)
         try:
             back = self._decoded(payload)
@@ -81,7 +81,7 @@ class Signature:
         """As `encode_call`, but an annotated argument may also be given in its JSON form."""
         payload = codec.encode(params, self._arguments_of)
         codec.check_finite(params, payload, self._arguments_of)
-        back = _flat(self._decoded(payload), self._double_star)
+        back = _flat(self._decoded(payload), self.double_star)
         for name, as_json in json.decode(payload).items():
             if back[name] == as_json:  # No annotation turned it into anything else.
                 self._check_same(name, params[name], back[name])
@@ -93,12 +93,12 @@ class Signature:
 
     def _decoded(self, payload: str) -> Any:
         try:
-            if self._double_star:
+            if self.double_star:
                 extras: dict[str, Any] = _decode_fields(payload)
-                names = (extras.keys() & self.parameter_types.keys()) - {self._double_star}
+                names = (extras.keys() & self.parameter_types.keys()) - {self.double_star}
                 named = {name: extras.pop(name) for name in names}
                 if extras:
-                    named[self._double_star] = extras
+                    named[self.double_star] = extras
                 return self._decode(json.encode(named))
             return self._decode(payload)
         except codec.CODEC_ERRORS as error:
@@ -108,7 +108,7 @@ class Signature:
         given = self._decoded(payload)
         if self._by_keyword:
             return (), (
-                _flat(given, self._double_star) if self._has_optional else structs.asdict(given)
+                _flat(given, self.double_star) if self._has_optional else structs.asdict(given)
             )
         call = self._python.bind_partial()
         call.arguments.update(_flat(given, None))

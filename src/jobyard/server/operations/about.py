@@ -64,7 +64,7 @@ def _schema(task: Definition) -> dict[str, Any]:
     signature = task.signature
     [reference], definitions = json.schema_components([signature.struct], schema_hook=_other)
     schema: dict[str, Any] = definitions.pop(reference["$ref"].removeprefix("#/$defs/"))
-    if double_star := signature._double_star:  # Its items are sent beside the named arguments.
+    if double_star := signature.double_star:  # Its items are sent beside the named arguments.
         extras = schema["properties"].pop(double_star)
         schema["additionalProperties"] = extras.get("additionalProperties", True)
     # A pydantic model refers to its parts as if it were the root.
