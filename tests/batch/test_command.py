@@ -86,8 +86,9 @@ def test_failures_are_retried_and_recorded(mapper):
     assert "\x1b" not in mapper.stderr
 
 
-def test_a_timeout_stops_each_attempt(mapper):
-    process = mapper.start("hang", "--timeout", 1, "--max-attempts", 2, "--backoff", 0)
+@pytest.mark.parametrize("flags", [[], ["--threads"]])
+def test_a_timeout_stops_each_attempt(mapper, flags):
+    process = mapper.start("hang", "--timeout", 1, "--max-attempts", 2, "--backoff", 0, *flags)
     process.stdin.write(b"pids\n")
     process.stdin.flush()
     record = json.loads(process.stdout.readline())
@@ -131,6 +132,14 @@ def test_status_and_metadata(mapper):
     assert list(metadata) == ["build", "id", "zone"]
     assert (metadata["build"], metadata["zone"]) == ([7], "a=b")
     assert uuid.UUID(metadata["id"]).version == 4
+
+
+def test_status_on_stderr_keeps_the_log_that_it_leads_to(mapper):
+    Path("log").write_text("earlier\n")
+    with open("log", "a") as log:
+        process = mapper.start("square", "--status", "/dev/stderr", stderr=log)
+    assert process.communicate(timeout=DEADLINE) == (b"", None)
+    assert Path("log").read_text().startswith('earlier\n{"timestamp"')
 
 
 def test_a_terminal_gets_a_progress_bar(mapper):

@@ -36,7 +36,8 @@ class Location:
         self.is_remote = self.scheme != "file"
         self.is_standard = text in ("-", "/dev/stdin", "/dev/stdout")
         self.address = address if self.is_remote or not match else unquote(address[7:])
-        self.path = Path(os.path.expanduser(self.address))
+        # Absolute, as importing the function may change the current folder.
+        self.path = Path(os.path.expanduser(self.address)).absolute()
         self.is_gzip = self.address.lower().endswith((".gz", ".gzip"))
 
     def __str__(self) -> str:
@@ -54,6 +55,8 @@ class Location:
         """A pipe or device, which cannot be read twice or taken up again."""
         if self.is_standard or self.is_remote:
             return self.is_standard
+        if self.address.startswith(("/dev/stderr", "/dev/fd/")):  # Even if it leads to a file.
+            return True
         return os.path.exists(self.path) and not (self.path.is_file() or self.path.is_dir())
 
     def is_same_file(self, other: "Location") -> bool:
