@@ -77,13 +77,15 @@ class _PatientReader(io.RawIOBase):
 
 
 class MysqlConnection(Connection):
+    _db: Any
+
     def __init__(self, settings: Mapping[str, Any], location: str, deadline: float) -> None:
         self._settings, self._location = settings, location
         self._deadline: float | None = deadline
         self._largest_packet = 2**20
         timeout = max(0.1, deadline - monotonic())
         try:
-            self._db: Any = pymysql.connect(
+            self._db = pymysql.connect(
                 **settings,
                 charset="utf8mb4",
                 use_unicode=False,

@@ -115,7 +115,8 @@ class PostgresConnection(Connection):
 
     def _send(self, statements: Sequence[Statement], deadline: float | None) -> dict[int, str]:
         """Returns the statements that it prepares, by where their results will stand."""
-        pg, preparing = self._pg, {}
+        pg = self._pg
+        preparing: dict[int, str] = {}
         for index, (sql, parameters) in enumerate(statements):
             values = [
                 value if value is None or isinstance(value, bytes) else str(value).encode()
@@ -140,7 +141,8 @@ class PostgresConnection(Connection):
         return preparing
 
     def _receive(self, deadline: float | None) -> list[PGresult]:
-        pg, results = self._pg, []
+        pg = self._pg
+        results: list[PGresult] = []
         while True:
             while pg.is_busy():
                 self.await_server(self._is_ready, deadline)

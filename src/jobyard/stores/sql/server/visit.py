@@ -4,8 +4,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from jobyard.stores.sql.statements import Statements
 from jobyard.stores.sql.within.guests import Step, Steps
 from jobyard.stores.sql.within.steps import Visit
+from jobyard.stores.transactional.tables import Tables
 
 
 class ServerVisit(Visit):
@@ -21,10 +23,14 @@ class ServerVisit(Visit):
     @abstractmethod
     def has_transaction(self) -> Steps[bool]: ...
 
+    def _find_home(self, tables: Tables) -> list[Any]:
+        assert isinstance(tables, Statements)
+        return tables.query(self.home_query)
+
     def enter(self) -> Steps[None]:
         if not (self.home and (yield from self.identify(self.home))):
             # This creates the schema, and follows a restart or a failover.
-            (self.home[:],) = yield lambda: self.read(lambda tables: tables.query(self.home_query))
+            (self.home[:],) = yield lambda: self.read(self._find_home)
             if not (yield from self.identify(self.home)):
                 raise self.elsewhere()
         if not (yield from self.has_transaction()):
