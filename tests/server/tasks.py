@@ -33,6 +33,7 @@ async def refuse(message: str = "no use") -> None:
 
 @app.task
 async def wait_for(path: str) -> None:
+    current().progress(0)
     while not Path(path).exists():
         await asyncio.sleep(0.01)
 

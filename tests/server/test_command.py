@@ -78,7 +78,7 @@ def test_sigterm_answers_long_polls_and_lets_jobs_finish(tmp_path):
         job = api.create("wait_for", {"path": str(tmp_path / "gate")})
         poll = pool.submit(api.claim, "far", wait=60)
         wait_until(lambda: len(api.read("/api/workers")["workers"]) == 2)
-        wait_until(lambda: api.read(f"/api/jobs/{job['id']}")["state"] == "running")
+        wait_until(lambda: "progress" in api.read(f"/api/jobs/{job['id']}"))
         api.server.process.send_signal(signal.SIGTERM)
         assert poll.result(30) == []
         (tmp_path / "gate").touch()

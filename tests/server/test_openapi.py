@@ -15,6 +15,7 @@ pytestmark = pytest.mark.xdist_group("service")
 # No schema can know which tasks exist or what a lease holds, so a request that fits may be a 400.
 # A queue that schemathesis gave a capacity answers 503.
 SETTINGS = """
+hooks = "tests.server.short_waits"
 [checks.positive_data_acceptance]
 expected-statuses = ["2xx", 400, 404, 409, 503]
 [checks.not_a_server_error]
@@ -38,7 +39,7 @@ def test_schemathesis_passes(tmp_path):
             f"{api.base_url}/api/openapi.json",
         ]
         command += ["-H", f"Authorization: Bearer {TOKEN}", "--seed", "1", "--max-examples", "5"]
-        command += ["--phases", "fuzzing", "--no-color", "--request-timeout", "90"]
+        command += ["--no-color", "--request-timeout", "90"]
         env = environment(tmp_path, NO_PROXY="127.0.0.1")
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-12_000:] + done.stderr[-2000:]

@@ -47,12 +47,24 @@ def _plain(field: Any, value: Any) -> Any:
             return value
         case "google.protobuf.Struct":
             try:
-                return json_format.MessageToDict(value)  # It makes whole numbers ints.
+                return _with_ints(json_format.MessageToDict(value))
             except (ValueError, json_format.Error) as error:
                 raise InvalidJob(f"{field.name}: {error}") from None
         case "jobyard.v1.Flow":
             return fields_of(value)["jobs"]
     return fields_of(value)
+
+
+def _with_ints(value: Any) -> Any:
+    """A Struct has only doubles. A whole one fits an `int` parameter as well as a `float`."""
+    match value:
+        case dict():
+            return {name: _with_ints(inner) for name, inner in value.items()}
+        case list():
+            return [_with_ints(inner) for inner in value]
+        case float() if value.is_integer() and abs(value) < 2**63:
+            return int(value)
+    return value
 
 
 def fill(message: Any, source: object) -> None:

@@ -29,6 +29,7 @@ def document(prefix: str, auth: bool) -> dict[str, Any]:
     shapes = list(dict.fromkeys(shapes))
     made, components = json.schema_components(shapes, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(shapes, made, strict=True))
+    _cut_recursion(components)
     paths: dict[str, dict[str, Any]] = {}
     for operation in CATALOG:
         described = _describe(operation, schemas, components)
@@ -45,6 +46,17 @@ def document(prefix: str, auth: bool) -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _cut_recursion(components: dict[str, Any]) -> None:
+    """Tools that expand a schema choke on one that holds itself in four places."""
+    nested = {"type": "object", "description": "A JobRequest."}
+    for name in ("JobRequest", "PipelineRequest"):
+        fields = components[name]["properties"]
+        for one in ("on_failure", "on_finish"):
+            fields[one] = nested | {"type": ["object", "null"]}
+        for many in ("pipeline", "parallel"):
+            fields[many] = {"type": ["array", "null"], "items": nested}
 
 
 def _describe(
