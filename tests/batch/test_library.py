@@ -86,6 +86,6 @@ def test_a_script_maps_its_own_function(tmp_path, guard, stdout, stderr):
 
 
 def test_a_script_that_abandons_the_results_still_exits():
-    code = "from jobyard import batch; r = batch.map(abs, range(99)); print(next(r).value)"
+    code = "from jobyard import batch; r = batch.map(abs, range(10**9)); print(next(r).value)"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=DEADLINE)
     assert (ran.stdout, ran.stderr, ran.returncode) == (b"0\n", b"", 0)

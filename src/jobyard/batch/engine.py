@@ -4,6 +4,7 @@ The store holds only the items in flight and goes with the process. What lasts i
 a run that follows a dead one has no leases to wait for.
 """
 
+import atexit
 import logging
 import os
 import threading
@@ -93,14 +94,19 @@ class Engine:
         self._prefix = id_prefix(run_id)
         log.addFilter(self._is_not_about_an_item)
         self._threads = [self.spawn(self._supervise), self.spawn(self._keep_store)]
+        # Any later in Python's exit, the threads may be frozen with a lock in hand.
+        atexit.register(self.close)
         return self
 
     def close(self) -> None:
-        if os.getpid() != self._pid:  # A forked child has none of the threads.
+        if not self._threads or os.getpid() != self._pid:  # A forked child has none of them.
             return
         self.stop(0)
-        for thread in self._threads:
-            thread.join()
+        if threading.current_thread() in self._threads:  # The garbage collector can run anywhere.
+            return
+        while self._threads:
+            self._threads.pop().join()
+        atexit.unregister(self.close)
         log.removeFilter(self._is_not_about_an_item)
         self._app.close()
 
