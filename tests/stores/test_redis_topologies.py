@@ -144,6 +144,18 @@ def start_sentinel(stack, folder, primary):
     return port, admin
 
 
+def test_a_primary_that_was_replaced_is_left_though_it_takes_writes(stack, namespace, tmp_path):
+    old, new = (stack.enter_context(running("redis")) for _ in range(2))
+    port, sentinel = start_sentinel(stack, tmp_path / "sentinel", old)
+    url = f"redis+sentinel://127.0.0.1:{port}/main?sentinel_password=watchword"
+    yard = Driver(stack.enter_context(contextlib.closing(open_store(url, namespace))))
+    eventually(lambda: yard.add(Spec("a")))
+
+    sentinel.sentinel_remove("main")
+    sentinel.sentinel_monitor("main", "127.0.0.1", new.port, 1)
+    wait_until(lambda: eventually(lambda: yard.add(Spec("b"))) and new.names(namespace))
+
+
 def test_workers_follow_a_sentinel_failover(stack, namespace, tmp_path):
     primary = stack.enter_context(running("redis", repl_diskless_sync_delay=0))
     replica = stack.enter_context(running("redis", replicaof=f"127.0.0.1 {primary.port}"))

@@ -5,6 +5,7 @@ never be, and one namespace needs only one node. So this uses its bare connectio
 """
 
 import contextlib
+import threading
 from time import monotonic
 from typing import Any
 
@@ -19,6 +20,12 @@ TIMEOUT = CALL_DEADLINE - 0.5
 
 _PROBE_TIMEOUT = 1.0
 """Seconds for one of several nodes to answer, so that a frozen one leaves time for the others."""
+
+_CONNECT_TIMEOUT = 2.0
+"""Seconds for each address of a host, which often has two."""
+
+_RECHECK = 1.0
+"""Seconds between questions to the sentinels, while the store is in use."""
 
 
 def ask(connection: Connection, *command: object) -> Any:
@@ -36,6 +43,21 @@ class Locator:
         self._address = address
         self._key = key
         self._nodes = address.nodes
+        self._primary: Node | None = None
+        self._recheck_at = monotonic() + _RECHECK
+
+    def is_current(self, connection: Connection) -> bool:
+        """A primary that the sentinels have replaced may go on taking jobs, which it will lose."""
+        if self._address.service is None:
+            return True
+        if monotonic() > self._recheck_at:
+            self._recheck_at = monotonic() + _RECHECK
+            threading.Thread(target=self._recheck, name="jobyard-sentinel", daemon=True).start()
+        return (connection.host, connection.port) == self._primary
+
+    def _recheck(self) -> None:
+        with contextlib.suppress(exceptions.RedisError, OSError):
+            self._search()
 
     def connect(self) -> Connection:
         """To the namespace's primary, as far as is known now."""
@@ -66,7 +88,7 @@ class Locator:
     def _primary_by(self, node: Node) -> Node:
         """Ask a node for the primary, and see that it answers."""
         if self._address.service is not None:
-            node = self._ask_sentinel(node, self._address.service)
+            node = self._primary = self._ask_sentinel(node, self._address.service)
         try:
             self._probe_node(node)
         except exceptions.MovedError as moved:
@@ -119,7 +141,7 @@ class Locator:
             port=node[1],
             protocol=2,
             socket_timeout=timeout,
-            socket_connect_timeout=timeout,
+            socket_connect_timeout=min(timeout, _CONNECT_TIMEOUT),
             socket_keepalive=True,
             **options,
         )

@@ -49,17 +49,17 @@ class Pool:
         last_chance = monotonic() + CALL_DEADLINE - TIMEOUT
         try:
             try:
-                return self._attempt(work)
+                return self._attempt(work, repeatable)
             except exceptions.RedisError as error:
                 cut = repeatable and type(error) is exceptions.ConnectionError
                 if not (cut or isinstance(error, _TURNED_AWAY)) or monotonic() > last_chance:
                     raise
-            return self._attempt(work)
+            return self._attempt(work, repeatable)
         except (exceptions.RedisError, OSError) as error:
             raise self._explain(error) from error
 
-    def _attempt(self, work: Callable[[Connection], T]) -> T:
-        connection = self._take()
+    def _attempt(self, work: Callable[[Connection], T], repeatable: bool) -> T:
+        connection = self._take(must_be_open=not repeatable)
         try:
             answer = work(connection)
         except exceptions.OutOfMemoryError:
@@ -72,11 +72,11 @@ class Pool:
         self._idle.append(connection)
         return answer
 
-    def _take(self) -> Connection:
+    def _take(self, *, must_be_open: bool) -> Connection:
         if self._pid != os.getpid():  # redis-py leaves a parent's sockets open as these go.
             self._idle, self._pid = [], os.getpid()
         while connection := self._pop():
-            if _is_quiet(connection):
+            if self.locator.is_current(connection) and (not must_be_open or _is_quiet(connection)):
                 return connection
             hang_up(connection)
         connection = self.locator.connect()

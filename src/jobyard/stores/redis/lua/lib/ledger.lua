@@ -88,9 +88,11 @@ local function write_indexes(additions, removals)
     end
   end
   for index, scored in pairs(additions) do
-    call_with_all('ZADD', index, scored)
     local directory, name = directory_of(index)
-    if directory then add_members(table_at(listed, directory), 0, { name }) end
+    if directory and call('EXISTS', index) == 0 then
+      add_members(table_at(listed, directory), 0, { name })
+    end
+    call_with_all('ZADD', index, scored)
   end
   if next(listed) or next(unlisted) then write_indexes(listed, unlisted) end
 end
