@@ -81,6 +81,10 @@ def test_the_projects_own_tests_leave_no_jobs(project_on_store):
     assert json.loads(project_on_store.manage("jobyard", "jobs", "list", "--json")) == []
 
 
+def test_a_worker_on_the_same_sqlite_file_fails_no_transaction(project):
+    project.play("beside_a_busy_worker")
+
+
 def test_code_written_for_django_tasks_runs_unchanged(project):
     project.play("django_tasks")
 

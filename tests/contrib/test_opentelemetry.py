@@ -157,7 +157,6 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 from jobyard import App
 from jobyard.contrib.opentelemetry import instrument
-from tests.dashboard.site import TOKEN, Operator, dashboard_of
 
 out = open(f"spans-{os.getpid()}", "w")
 exporter = ConsoleSpanExporter(out=out, formatter=lambda span: span.to_json(None) + "\\n")

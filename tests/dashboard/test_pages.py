@@ -128,9 +128,10 @@ def test_picked_jobs_get_a_verdict_each(app, operator):
         told
     )
 
-    asked = operator.send_form("/ui/selected", action="remove", id="fine")
+    asked = operator.send_form("/ui/selected", action="remove", id="fine", back="/ui/job?id=fine")
     assert app.job("fine").info().state is State.READY
-    operator.post("/ui/selected", data={**fields_of(asked), "action": "remove"})
+    told = operator.post("/ui/selected", data={**fields_of(asked), "action": "remove"})
+    assert told.url.path == "/ui/jobs" and "Removed 1 job." in text_of(told)
     assert [job.id for job in app.jobs()] == ["line\nbreak"]
 
 

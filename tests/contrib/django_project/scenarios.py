@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 from asgiref.sync import async_to_sync
@@ -45,6 +46,16 @@ def transactions():
     work()
     assert [job.result(0) for job in jobs] == [1] * 4
     assert [order.status for order in Order.objects.all()] == ["shipped"] * 2
+
+
+def beside_a_busy_worker():
+    with app.worker():
+        for _ in range(20):
+            with transaction.atomic():
+                count = Order.objects.count()
+                time.sleep(0.01)  # Room for the worker to write between this read and the write.
+                job = tasks.ship.enqueue(Order.objects.create(id=count + 1).id)
+        assert job.result(60) == 1
 
 
 def stale_connections():

@@ -30,10 +30,11 @@ from jobyard import Fail, InvalidJob, JobError, JobNotFound, Snooze, Spec, State
 from jobyard.client import results
 from jobyard.contrib.django.project import app
 from jobyard.model.info import info_of
-from jobyard.model.options import Options, TaskOptions
+from jobyard.model.options import Options
 
 _PATH, _BACKEND = "django.task", "django.backend"
 _ENQUEUED_AT, _RUN_AFTER = "django.enqueued_at", "django.run_after"
+_OPTIONS = ("max_attempts", "backoff", "timeout")
 _CARRIER, _ASYNC_CARRIER = "django.tasks.call", "django.tasks.acall"
 
 _STATUSES = {
@@ -58,7 +59,9 @@ class JobyardBackend(BaseTaskBackend):
         # Code written for django.tasks does not expect a failed task to run again.
         given = {"max_attempts": 1} | {name.lower(): one for name, one in self.options.items()}
         try:
-            Options({}).updated(given, allowed=TaskOptions.__optional_keys__)
+            if unknown := given.keys() - _OPTIONS:
+                raise InvalidJob(f"{min(unknown)!r} is not one of {', '.join(_OPTIONS)}")
+            Options({}).updated(given)
         except InvalidJob as error:
             raise ImproperlyConfigured(f"TASKS[{alias!r}]['OPTIONS']: {error}") from None
         self._job_options: dict[str, Any] = given
@@ -81,7 +84,8 @@ class JobyardBackend(BaseTaskBackend):
         if run_at is not None:
             meta[_RUN_AFTER] = run_at.isoformat()
             run_at = run_at if timezone.is_aware(run_at) else timezone.make_aware(run_at)
-        options = self._job_options | {"queue": task.queue_name, "priority": int(task.priority)}
+        options: dict[str, Any] = {"queue": task.queue_name, "priority": int(task.priority)}
+        options |= self._job_options
         name = path
         if path not in app.tasks:
             name = _ASYNC_CARRIER if iscoroutinefunction(task.func) else _CARRIER

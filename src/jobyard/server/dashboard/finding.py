@@ -1,6 +1,7 @@
 """Which jobs a page is about, and reading them within bounds."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -31,10 +32,11 @@ class Selection(Struct, frozen=True):
     def of(cls, asked: Mapping[str, str], now: int) -> "Selection":
         given = {name: asked[name] for name in _FILTERS if asked.get(name)}
         within = whole_number(given, "within")
+        named: dict[str, Any] = {key: names.key(key, given[key]) for key in _NAMES if key in given}
         query = Query(
             states=states_of(given.get("state")),
             since=within and max(0, now - within * SECOND),
-            **{name: names.key(name, given[name]) for name in _NAMES if name in given},
+            **named,
         )
         return cls(given, query)
 

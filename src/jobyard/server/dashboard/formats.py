@@ -28,7 +28,8 @@ def duration(length: float, units: int = 2) -> str:
     """Seconds in their largest units, such as 3h 20m."""
     if 0 < length < 1:
         return f"{max(1, int(length * 1000))}ms"
-    parts, left = [], int(length)
+    parts: list[str] = []
+    left = int(length)
     for size, unit in _UNITS:
         if parts or left >= size:
             parts.append(f"{left // size}{unit}")

@@ -12,6 +12,7 @@ from jobyard.server.dashboard.visit import Reply, Visit
 from jobyard.worker.queues import serves
 
 _LONG_WAIT = 300
+_WORST_FIRST = ("unserved", "full", "paused", "behind")
 
 
 class QueueRow(NamedTuple):
@@ -35,9 +36,11 @@ class QueueRow(NamedTuple):
 def overview(visit: Visit) -> Reply:
     workers, all_stats = visit.app.workers(), visit.store.stats()
     endings = visit.history.read(visit.store, visit.now)
+    rows = [_row(stats, workers) for stats in all_stats]
     return visit.render(
         "overview",
-        queues=[_row(stats, workers) for stats in all_stats],
+        queues=rows,
+        troubled=[row for trouble in _WORST_FIRST for row in rows if row.trouble == trouble],
         totals=totals(all_stats),
         workers=len(workers),
         charts=charts.hour_and_day(endings, visit.now),
