@@ -76,6 +76,16 @@ def test_a_malformed_body_is_refused(api, body):
     api.refusal("POST", "/api/jobs", 400, content=body)
 
 
+def test_jobs_with_the_same_options_keep_their_own_names_and_arguments(api, word):
+    made = [api.create("add", {"a": n}, name=f"n{n}", queue=word) for n in range(3)]
+    for wrong, named in [({"task_params": {"a": ""}}, "task_params"), ({"name": "\0"}, "name")]:
+        body = task("add", {"a": 1}, name="n", queue=word) | wrong
+        assert api.refusal("POST", "/api/jobs", 400, json=body).startswith(named)
+    stored = api.read("/api/jobs", queue=word)["jobs"]
+    expected = [(job["id"], f"n{n}", {"a": n}) for n, job in enumerate(made)]
+    assert [(job["id"], job["name"], job["task_params"]) for job in stored] == expected
+
+
 def test_a_byte_order_mark_changes_nothing(api):
     body = b'\xef\xbb\xbf{"name": "n",\r\n"task_name": "echo"}\r\n'
     assert api.ok("POST", "/api/jobs", 202, content=body)["name"] == "n"

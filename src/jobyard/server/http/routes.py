@@ -46,7 +46,22 @@ def api_routes(service: Service, access: Access) -> list[HTTPRouteHandler]:
         text = await service.run(generate_latest, registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST.removesuffix("; charset=utf-8"))
 
-    return [alive, ready, metrics, *(_route(service, access, one) for one in CATALOG)]
+    options = map(_options_route, dict.fromkeys(one.path for one in CATALOG))
+    return [alive, ready, metrics, *options, *(_route(service, access, one) for one in CATALOG)]
+
+
+def _options_route(path: str) -> HTTPRouteHandler:
+    """Litestar's own would name only the first method of each path."""
+    methods = ["OPTIONS", *(one.method for one in CATALOG if one.path == path)]
+
+    async def handle() -> Response[bytes]:
+        return Response(b"", status_code=204, headers={"Allow": ", ".join(methods)})
+
+    return route(_typed(path), http_method="OPTIONS")(handle)
+
+
+def _typed(path: str) -> str:
+    return path.replace("}", ":str}")
 
 
 def _route(service: Service, access: Access, operation: Operation) -> HTTPRouteHandler:
@@ -68,7 +83,7 @@ def _route(service: Service, access: Access, operation: Operation) -> HTTPRouteH
         waits = hasattr(arguments.get("body"), "wait") or getattr(arguments.get("query"), "wait", 0)
         return answer(await (_while_connected(request, call) if waits else call), operation.status)
 
-    path = operation.path.replace("}", ":str}")
+    path = _typed(operation.path)
     return route(path, http_method=operation.method, status_code=200)(handle)  # type: ignore[arg-type]
 
 

@@ -9,7 +9,6 @@ from msgspec import Meta, Struct, json, structs
 
 from jobyard.model import names
 from jobyard.model.errors import InvalidJob, JobNotFound, StoreUnavailable
-from jobyard.model.planning import plan
 from jobyard.model.policy import stored_options
 from jobyard.model.records import NewJob
 from jobyard.model.requests import JobRequest, Key, Time, parse_time, to_spec
@@ -85,7 +84,7 @@ async def create_many(service: Service, body: Bulk, headers: Envelope) -> Create
     def planned() -> list[NewJob]:
         jobs, meta = [], _meta(headers, body)
         for index, request in enumerate(body.jobs):
-            jobs += _plan(service, request, meta, _id(headers, index), f"jobs[{index}]")
+            jobs += service.planner.plan(request, meta, _id(headers, index), f"jobs[{index}]")
             if len(jobs) > MAX_JOBS:
                 raise InvalidJob(f"jobs: one request holds at most {MAX_MEMBERS:,} jobs")
         return jobs
@@ -105,9 +104,9 @@ def _check_like_valet(run_at: Time | None, **required: object) -> None:
 
 
 async def _create(service: Service, request: JobRequest, headers: Envelope) -> JobView:
-    arguments = (service, request, _meta(headers, request), _id(headers, 0))
+    plan, arguments = service.planner.plan, (request, _meta(headers, request), _id(headers, 0))
     # A flow may be large enough to stall the event loop.
-    jobs = _plan(*arguments) if request.task_name else await service.run(_plan, *arguments)
+    jobs = plan(*arguments) if request.task_name else await service.run(plan, *arguments)
     [id] = await service.app.aadd(jobs)
     if request.id or headers.idempotency_key or id != jobs[0].id:
         # It may be an earlier job. If that cannot be told now, it was accepted all the same.
@@ -118,14 +117,6 @@ async def _create(service: Service, request: JobRequest, headers: Envelope) -> J
     view = planned_views(service, jobs)
     view.id = id
     return view
-
-
-def _plan(
-    service: Service, request: JobRequest, meta: dict[str, str], id: str | None, path: str = ""
-) -> list[NewJob]:
-    tasks = service.app.tasks
-    spec = to_spec(request, tasks, timeout_unit=service.timeout_unit, meta=meta, path=path)
-    return plan(spec, tasks, id)
 
 
 def _meta(headers: Envelope, body: Struct) -> dict[str, str]:

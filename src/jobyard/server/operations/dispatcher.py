@@ -110,7 +110,8 @@ class Dispatcher:
     def wake(self) -> None:
         """A claim may now find something."""
         self._hinted = True
-        self._bell.set()
+        if self._polls:  # The next to arrive rings for itself.
+            self._bell.set()
 
     def _run(self) -> None:
         self._contact = Contact(self._probe, self.wake, self._app.settings.lease)

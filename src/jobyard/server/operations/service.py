@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from jobyard.app import App
 from jobyard.server.operations.dispatcher import Dispatcher
 from jobyard.server.operations.lookout import Lookout
+from jobyard.server.operations.planner import Planner
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ class Service:
         self.app = app
         self.timeout_unit = timeout_unit
         """The seconds in one unit of a job's `timeout`, in requests and answers."""
+        self.planner = Planner(app, timeout_unit)
         self.dispatcher = Dispatcher(app)
         self.lookout = Lookout(app)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="jobyard-service")
