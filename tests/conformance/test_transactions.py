@@ -348,6 +348,23 @@ class TestWhileItIsOpen:
         assert sorted(names(yard.ask().jobs)) == (["grouped", "plain"] if commits else [])
         assert counts(app) == (0, 1, 0)
 
+    def test_no_work_waits_for_the_rows_beside_its_own(self, app, yard, caller):
+        def enqueue(name):
+            flow = pipeline(Spec(f"{name} 1"), Spec(f"{name} 2"))
+            return app.enqueue_many([flow, Spec(name, delay=HOUR)], connection=caller)
+
+        flow, scheduled = enqueue("committed")
+        caller.commit()
+        enqueue("open")
+        app.store.sweep()
+        assert yard.claim() == ["committed 1"]
+        app.store.abandon(yard.held["committed 1"].token)
+        assert yard.drain() == [["committed 1"], ["committed 2"]]
+        assert set(app.remove([flow, scheduled]).values()) == {"ok"}
+        caller.commit()
+        app.store.sweep()
+        assert counts(app) == (1, 1, 2)
+
     def test_the_holder_of_its_key_can_end_and_a_snapshot_hides_nothing(self, app, yard, caller):
         first = app.enqueue(Spec("first", unique="k"))
         caller.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")

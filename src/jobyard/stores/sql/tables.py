@@ -41,6 +41,7 @@ CHORES: dict[Chore, str] = {
     "expired": "{by_expiry} WHERE {expiry} <= ? AND finished_at IS NULL AND state <> 'running'",
     "lapsed": "{by_state} WHERE state = 'running' AND lease_until < ?",
 }
+_NEXT_WAKE = "(SELECT wake_at FROM {by_wake} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1)"
 _CHORE_ORDER = {"due": "ORDER BY wake_at, seq", "expired": "ORDER BY {expiry}", "lapsed": ""}
 
 
@@ -52,15 +53,15 @@ class SqlTables(Tallies, Listing):
     # The path of a plain job
 
     def survey(self, queues: Sequence[str]) -> Survey:
-        next_wake = "(SELECT MIN(wake_at) FROM {by_wake} WHERE wake_at IS NOT NULL)"
         if not queues:
-            return Survey(self.now(), self._value(f"SELECT {next_wake}"), [])
+            return Survey(self.now(), self._value(f"SELECT {_NEXT_WAKE}"), [])
+        # Not EXISTS, for which PostgreSQL may read every ready job into a hash table.
         rows = self.query(
-            f"""SELECT {next_wake}, v.value,
+            f"""SELECT {_NEXT_WAKE}, v.value,
                 (SELECT value FROM {{entries}}
                     WHERE kind = 'queue' AND name = v.value AND part = ''),
-                EXISTS (SELECT 1 FROM {READY_IN[False]} = v.value),
-                EXISTS (SELECT 1 FROM {READY_IN[True]} = v.value)
+                (SELECT 1 FROM {READY_IN[False]} = v.value LIMIT 1) IS NOT NULL,
+                (SELECT 1 FROM {READY_IN[True]} = v.value LIMIT 1) IS NOT NULL
             FROM {{texts}}""",
             self.array(queues),
         )
@@ -138,7 +139,7 @@ class SqlTables(Tallies, Listing):
     def chores(self) -> Chores:
         now = self.now()
         (row,) = self.query(
-            f"""SELECT (SELECT MIN(wake_at) FROM {{by_wake}} WHERE wake_at IS NOT NULL),
+            f"""SELECT {_NEXT_WAKE},
                 EXISTS (SELECT 1 FROM {CHORES["expired"]}),
                 EXISTS (SELECT 1 FROM {CHORES["lapsed"]}),
                 EXISTS (SELECT 1 FROM {{by_prune}} WHERE prune_at <= ?),

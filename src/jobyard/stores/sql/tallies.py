@@ -74,7 +74,7 @@ class Tallies(Statements):
         stale = "SELECT kind, name FROM {entries} WHERE prune_at <= ? LIMIT ? {skip_locked}"
         for kind, name in self.query(stale, now, STEP // 10):
             self.execute("DELETE FROM {entries} WHERE kind = ? AND name = ?", kind, name)
-        old = f"DELETE FROM {{tallies}} WHERE minute > {CURRENT} AND minute < ?"
+        old = f"DELETE {{from_tallies_by_key}} WHERE minute > {CURRENT} AND minute < ?"
         self.execute(old, now - HISTORY)
         self._fold_tallies()
 

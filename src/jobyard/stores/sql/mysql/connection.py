@@ -26,9 +26,10 @@ from jobyard.stores.transactional.tables import Collision
 # MariaDB would turn a long IN list into a join, which may lock rows outside it.
 _SET_UP = f"""SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', time_zone = '+00:00',
-        sql_safe_updates = 0, sql_select_limit = DEFAULT, completion_type = 'NO_CHAIN',
-        innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, net_write_timeout = {FROZEN_AFTER},
-        net_read_timeout = {FROZEN_AFTER} /*M! , in_predicate_conversion_threshold = 0 */;
+        autocommit = 1, sql_safe_updates = 0, sql_select_limit = DEFAULT,
+        completion_type = 'NO_CHAIN', innodb_lock_wait_timeout = 1, lock_wait_timeout = 1,
+        net_write_timeout = {FROZEN_AFTER}, net_read_timeout = {FROZEN_AFTER}
+        /*M! , in_predicate_conversion_threshold = 0 */;
     SELECT @@max_allowed_packet"""
 _IS_BEING_SERVED = """SELECT 1 FROM information_schema.processlist
     WHERE id = {} AND info IS NOT NULL
@@ -90,7 +91,7 @@ class MysqlConnection(Connection):
                 charset="utf8mb4",
                 use_unicode=False,
                 conv=_DECODERS,
-                autocommit=True,
+                autocommit=None,
                 client_flag=CLIENT.MULTI_STATEMENTS | CLIENT.FOUND_ROWS,
                 connect_timeout=timeout,
                 read_timeout=timeout,

@@ -13,7 +13,7 @@ from jobyard.stores.sql.server.tables import ServerTables
 from jobyard.stores.sql.statements import Values
 from jobyard.stores.sql.tables import FIRST_IN_LINE, PLAIN_COLUMNS
 from jobyard.stores.sql.tallies import SHARDS
-from jobyard.stores.transactional.rows import GROUPED, Row, lane_of
+from jobyard.stores.transactional.rows import GROUPED, RUNNING, Row, lane_of
 from jobyard.stores.transactional.tables import Tally
 
 _INSERT_PLAIN = f"INSERT IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})"
@@ -113,6 +113,21 @@ class MysqlTables(ServerTables):
             self._round_trip(head + result + self._render(tail, seqs, token)).matched
             for seqs, result in _by_seq(results)
         )
+
+    # A locking scan also waits for the row just past its range, which may be a caller's, not yet
+    # committed. So these two look first, and then lock by key.
+
+    def child_rows(self, parent: str, start: int, limit: int) -> list[Row]:
+        source = "{by_parent} WHERE parent = ? AND ordinal >= ? ORDER BY ordinal LIMIT ?"
+        return sorted(self._found_rows(source, parent, start, limit), key=attrgetter("ordinal"))
+
+    def running_rows(self, token: str) -> list[Row]:
+        rows = self._found_rows("{by_state} WHERE state = 'running' AND token = ?", token)
+        return [row for row in rows if row.state == RUNNING and row.token == token]
+
+    def _found_rows(self, source: str, *parameters: Any) -> list[Row]:
+        seqs = [seq for (seq,) in self.query(f"SELECT seq FROM {source}", *parameters)]
+        return self.rows("seq", seqs) if seqs else []
 
     def _insert(self, rows: Sequence[Row], keys: Sequence[str]) -> None:
         if keys:  # The insert would wait a whole second, the least that can be set.

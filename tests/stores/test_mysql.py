@@ -1,0 +1,140 @@
+"""What is MySQL's own: locks, byte-exact keys, packets and TLS."""
+
+import contextlib
+import subprocess
+import threading
+from collections import Counter
+
+import pytest
+
+from jobyard import App, InvalidJob, Spec, parallel
+from jobyard.model import outcomes
+from jobyard.model.errors import ConfigurationError
+from jobyard.stores import open_store
+from jobyard.stores.sql.mysql import checkup
+from tests.support import backlog
+from tests.support.backends import running
+from tests.support.driver import Driver, race
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.stores("mysql")
+
+
+def test_16_producers_and_16_workers_on_a_nearly_empty_queue(backend, url, namespace):
+    assert backend.execute("SELECT @@global.tx_isolation") == [("REPEATABLE-READ",)]
+    each, ran, drained = 20, [], threading.Event()
+
+    def produce(yard, n):
+        options = [{}, {"group": f"g{n % 3}"}, {}, {"label": "x"}]
+        for i in range(each):
+            yard.add(Spec(f"{n} {i}", unique=f"{n} {i}" if i % 5 == 0 else None, **options[i % 4]))
+
+    def work(yard):
+        while not drained.wait(0.01):
+            jobs = yard.ask(2).jobs
+            yard.settle(*(outcomes.completed(job, str(job.key)) for job in jobs))
+            ran.extend(job.task for job in jobs)
+            if len(ran) >= 16 * each:
+                drained.set()
+
+    def take_part(n):
+        with contextlib.closing(open_store(f"{url}?ssl=false", namespace)) as store:
+            try:
+                produce(Driver(store), n) if n < 16 else work(Driver(store))
+            except BaseException:
+                drained.set()
+                raise
+
+    race(32, take_part)
+    assert Counter(ran) == {f"{n} {i}": 1 for n in range(16) for i in range(each)}
+
+
+def test_groups_that_differ_in_case_or_a_trailing_space_are_three(store):
+    yard = Driver(store)
+    yard.add(*(Spec(f"in {group!r}", group=group) for group in ("a", "A", "a ")))
+    assert len(yard.claim()) == 3
+    assert list(yard.groups()) == ["A", "a", "a "]
+
+
+def test_statements_use_their_indexes_whatever_the_statistics_say(backend, store, namespace):
+    def rows_read():
+        sql = "SHOW SESSION STATUS LIKE 'Handler_read%'"
+        return sum(int(n) for _, n in store._read(lambda tables: tables.query(sql)))
+
+    store.migrate()
+    backend.execute(f"ALTER TABLE {namespace}_jobs STATS_AUTO_RECALC = 0")
+    backlog.fill(store, 30_000)
+    for _ in ("stale", "fresh"):
+        before = rows_read()
+        backlog.small_operations(store)
+        assert 0 < rows_read() - before < 1000
+        backend.execute(f"ANALYZE TABLE {namespace}_jobs")
+
+
+def test_batches_larger_than_a_packet_are_split(app):
+    text = "x" * (3 * 2**20)
+    flow = app.enqueue(parallel(Spec("job", {"text": text}) for _ in range(4)))
+    yard = Driver(app.store)
+    yard.settle(*(outcomes.completed(job, f'"{text}"') for job in yard.ask().jobs))
+    assert flow.result() == [text] * 4
+    app.enqueue_many(Spec("job") for _ in range(4))
+    jobs = yard.ask().jobs
+    yard.settle(*(outcomes.completed(job, f'"{job.id}{text}"') for job in jobs))
+    assert [app.job(job.id).result() for job in jobs] == [job.id + text for job in jobs]
+
+
+def test_a_statement_may_take_longer_than_the_deadline(backend, app, namespace):
+    app.store.migrate()
+    slow = f"AFTER INSERT ON {namespace}_jobs FOR EACH ROW SET @slept = SLEEP(5.5)"
+    backend.execute(f"CREATE TRIGGER {namespace} {slow}")
+    assert app.enqueue(Spec("job")).info().state == "ready"
+
+
+def problems(store):
+    return [f"{one.detail}: {one.cure}" for one in store.diagnose() if one.cure]
+
+
+def test_the_doctor_names_an_old_transaction(backend, store, namespace, monkeypatch):
+    assert problems(store) == []
+    monkeypatch.setattr(checkup, "OLD_SECONDS", 0)
+    with backend.connect() as old:
+        old.cursor().execute(f"SELECT * FROM {namespace}_entries")
+        cure = f"KILL {old.thread_id()}"
+        # The server refreshes its list only after 0.1 s in which nobody has read it.
+        wait_until(lambda: threading.Event().wait(0.15) or cure in " ".join(problems(store)))
+
+
+def certificate(folder, name):
+    key, cert = folder / f"{name}.key", folder / f"{name}.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
+    subprocess.run(command, check=True, capture_output=True)
+    return key, cert
+
+
+def test_tls_by_url_on_a_server_with_odd_settings(store_name, tmp_path):
+    (key, cert), (_, stranger) = certificate(tmp_path, "db"), certificate(tmp_path, "stranger")
+    odd = {"innodb_flush_log_at_trx_commit": 2, "max_allowed_packet": "2M", "autocommit": 0}
+    odd |= {"sql_mode": "ANSI,NO_BACKSLASH_ESCAPES", "default_time_zone": "+05:00"}
+    with running(store_name, ssl_key=key, ssl_cert=cert, **odd) as backend:
+        backend.execute("CREATE USER safe@'127.0.0.1' IDENTIFIED BY 'pä@ss' REQUIRE SSL")
+        backend.execute("GRANT ALL ON jobyard.* TO safe@'127.0.0.1'")
+        url = backend.url.replace("root", "safe:pä@ss")
+        for options in (f"ssl_ca={cert}", "ssl-mode=required"):
+            with contextlib.closing(App(f"{url}?{options}")) as app:
+                params = {"text": "\\'\"" * 100_000}
+                assert app.enqueue(Spec("job", params)).info().params == params
+                with pytest.raises(InvalidJob, match="max_allowed_packet"):
+                    app.enqueue(Spec("job", {"text": "x" * 2**21}))
+                flush, packet = problems(app.store)
+                assert "trx_commit = 1" in flush and "SET GLOBAL max_allowed_packet" in packet
+        for options in (f"ssl_ca={stranger}", "ssl=true"):
+            with pytest.raises(ConfigurationError, match="certificate"):
+                open_store(f"{url}?{options}").migrate()
+        with pytest.raises(ConfigurationError, match="denied"):
+            open_store(f"{url}?ssl_mode=disabled").migrate()
+
+
+def test_a_server_without_tls_is_refused_when_the_url_asks_for_it(url):
+    with pytest.raises(ConfigurationError, match="SSL"):
+        open_store(f"{url}?ssl_mode=required").migrate()

@@ -1,0 +1,244 @@
+"""What is PostgreSQL's own: plans, wake-ups, poolers and the doctor."""
+
+import contextlib
+import json
+import re
+import shutil
+import threading
+import time
+
+import psycopg
+import pytest
+
+from jobyard import App, Spec, StoreUnavailable
+from jobyard.model.errors import ConfigurationError
+from jobyard.model.records import Query
+from jobyard.stores import open_store
+from jobyard.stores.sql.postgres import checkup
+from tests.support import backlog
+from tests.support.backends import running
+from tests.support.backends.postgres import UNPRIVILEGED
+from tests.support.driver import Driver, race
+from tests.support.fleet import Fleet
+from tests.support.processes import Server, free_port, missing
+from tests.support.waiting import DEADLINE, wait_until
+
+pytestmark = pytest.mark.stores("postgres")
+
+EXPLAINING = {
+    "session_preload_libraries": "auto_explain",
+    "auto_explain.log_min_duration": 0,
+    "auto_explain.log_analyze": "on",
+    "auto_explain.log_buffers": "on",
+    "auto_explain.log_format": "json",
+}
+
+
+def plans_of(backend, work):
+    start = backend.server.log.stat().st_size
+    work()
+    logged = backend.server.log.read_bytes()[start:].decode()
+    return [json.loads(plan) for plan in re.findall(r"plan:\n(\t\{.*?\n\t\})", logged, re.S)]
+
+
+def test_statements_use_their_indexes_whatever_the_statistics_say(backend, store, url, namespace):
+    options = "%20".join(f"-c{name}={value}" for name, value in EXPLAINING.items())
+    jobs = f"{namespace}_jobs"
+
+    def explained():
+        return contextlib.closing(open_store(f"{url}?options={options}", namespace))
+
+    def check(one):
+        plans = plans_of(backend, lambda: backlog.small_operations(one))
+        assert len(plans) > 50
+        for plan in plans:  # The smallest index of all the jobs has several hundred pages.
+            pages = plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
+            assert pages < 150, plan["Query Text"]
+
+    store.migrate()
+    backend.execute(f"ALTER TABLE {jobs} SET (autovacuum_enabled = off)")
+    backend.execute(f"VACUUM ANALYZE {jobs}")
+    with explained() as planned_when_empty:
+        backlog.small_operations(planned_when_empty)
+        backlog.fill(store, 100_000)
+        check(planned_when_empty)
+    with explained() as planned_on_stale_statistics:
+        check(planned_on_stale_statistics)
+    backend.execute(f"ANALYZE {jobs}")
+    with explained() as planned_on_fresh_statistics:
+        check(planned_on_fresh_statistics)
+
+
+def listeners(backend, namespace):
+    sql = "SELECT pid FROM pg_stat_activity WHERE query LIKE %s AND state = 'idle'"
+    return [pid for (pid,) in backend.execute(sql, f'%LISTEN "jobyard_{namespace}"')]
+
+
+def test_the_listener_comes_back_and_makes_up_for_the_gap(backend, store, namespace):
+    woken = threading.Event()
+    stop = store.watch(woken.set)
+    try:
+        assert woken.wait(DEADLINE)
+        (pid,) = listeners(backend, namespace)
+        woken.clear()
+        backend.execute("SELECT pg_terminate_backend(%s)", pid)
+        assert woken.wait(DEADLINE)
+        woken.clear()
+        Driver(store).add(Spec("after"))
+        assert woken.wait(DEADLINE)
+    finally:
+        stop()
+    wait_until(lambda: not listeners(backend, namespace), "the listener to leave")
+
+
+def test_notices_are_merged_and_the_last_job_gets_one(app, url, namespace):
+    with psycopg.connect(url, autocommit=True) as listener:
+        listener.execute(f'LISTEN "jobyard_{namespace}"')
+        race(8, lambda _: [app.enqueue(Spec("job")) for _ in range(100)])
+        app.store.close()
+        assert 0 < len(list(listener.notifies(timeout=0.5))) < 400
+        app.enqueue(Spec("first"))
+        for _ in range(20):  # Each comes just after a notice, so most must wait for their own.
+            assert list(listener.notifies(timeout=DEADLINE, stop_after=1))
+            app.enqueue(Spec("next"))
+
+
+def test_no_notice_is_sent_from_a_callers_transaction_or_with_wakeups_off(app, url, namespace):
+    with (
+        psycopg.connect(url, autocommit=True) as listener,
+        contextlib.closing(App(f"{url}?wakeups=false", namespace=namespace)) as quiet,
+    ):
+        listener.execute(f'LISTEN "jobyard_{namespace}"')
+        quiet.enqueue(Spec("job"))
+        with psycopg.connect(url) as caller:
+            app.enqueue(Spec("job"), connection=caller)
+        listener.execute(f"NOTIFY \"jobyard_{namespace}\", 'end'")
+        assert [one.payload for one in listener.notifies(timeout=DEADLINE, stop_after=1)] == ["end"]
+
+
+@pytest.fixture
+def bouncer(backend):
+    """The URL of a PgBouncer in transaction mode, with fewer sessions than clients."""
+    port, config = free_port(), backend.folder / "pgbouncer.ini"
+    config.write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={backend.port} user=jobyard\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+    )
+    program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+    url = backend.url.replace(str(backend.port), str(port))
+    command = [program or missing("PgBouncer"), config]
+    with Server(command, backend.folder, lambda: not psycopg.connect(url).close(), **UNPRIVILEGED):
+        yield url
+
+
+def test_everything_works_through_pgbouncer(url, bouncer, namespace, tmp_path):
+    with Fleet(bouncer, namespace, tmp_path) as fleet:
+        race(4, lambda _: fleet.app.store.migrate())
+        backlog.small_operations(fleet.app.store)
+        fleet.start()
+        fleet.start()
+
+        def produce(n):
+            jobs = [fleet.enqueue("awork", {"key": [n, i]}, group=f"g{n}") for i in range(5)]
+            with psycopg.connect(bouncer, prepare_threshold=None) as caller:
+                for i in range(5, 15):
+                    spec = Spec("awork", {"key": [n, i]}, unique=f"{n} {i}")
+                    jobs.append(fleet.app.enqueue(spec, connection=caller))
+            return [job.result(DEADLINE) for job in jobs]
+
+        keys = [[[n, i] for i in range(15)] for n in range(6)]
+        assert race(6, produce) == keys
+        assert sorted(fleet.keys()) == [key for some in keys for key in some]
+        assert "pooler" in fleet.app.store.diagnose()[0].detail
+        with psycopg.connect(bouncer) as next_client:
+            left = "SELECT current_setting('enable_seqscan'), count(*) FROM pg_prepared_statements"
+            assert next_client.execute(left).fetchone() == ("on", 0)
+
+
+def problems(store):
+    return [f"{one.detail}: {one.cure}" for one in store.diagnose() if one.cure]
+
+
+def test_work_goes_on_under_an_old_snapshot_and_the_doctor_names_it(
+    backend, store, url, namespace, monkeypatch
+):
+    def index_pages_of_a_claim():
+        sql = f"""EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT seq FROM {namespace}_jobs
+            WHERE created_at > 0 AND state = 'ready' AND queue = 'default'
+            ORDER BY lane, seq + 0 LIMIT 1"""
+        with psycopg.connect(url, options="-cenable_seqscan=off -cenable_sort=off") as connection:
+            return connection.execute(sql).fetchone()[0][0]["Plan"]["Shared Hit Blocks"]
+
+    store.migrate()
+    with psycopg.connect(url) as old:
+        old.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        old.execute("SELECT 1")
+        backlog.pile_up(store, 20_000)
+        backlog.work_off(store)
+        assert Driver(store).counts() == {"completed": 20_000}
+        assert index_pages_of_a_claim() > 100
+        monkeypatch.setattr(checkup, "OLD_SECONDS", 0)
+        assert any(f"pg_terminate_backend({old.info.backend_pid})" in p for p in problems(store))
+    monkeypatch.undo()
+    assert problems(store) == []
+
+    def is_quick_after_vacuum():
+        backend.execute(f"VACUUM {namespace}_jobs")
+        return index_pages_of_a_claim() < 10
+
+    wait_until(is_quick_after_vacuum)
+
+
+def test_lax_server_settings_are_named_or_overruled(store_name):
+    lax = {"fsync": "off", "autovacuum": "off", "synchronous_commit": "off"}
+    lax["default_transaction_isolation"] = "serializable"
+    with running(store_name, **lax) as backend, contextlib.closing(App(backend.url)) as app:
+        fsync, autovacuum = problems(app.store)
+        assert "SET fsync = on" in fsync and "SET autovacuum = on" in autovacuum
+        backend.execute(
+            """CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                NEW.label := current_setting('synchronous_commit'); RETURN NEW; END $$;
+            CREATE TRIGGER note BEFORE INSERT ON jobyard_jobs
+                FOR EACH ROW EXECUTE FUNCTION note()"""
+        )
+        app.enqueue(Spec("one"))
+        app.enqueue_many([Spec("many")] * 2)
+        race(4, lambda _: app.enqueue(Spec("grouped", group="g")))
+        assert [job.label for job in app.store.find(Query(), None, 10).records] == ["on"] * 7
+        assert Driver(app.store).counts() == {"ready": 4, "blocked": 3}
+
+
+def test_a_statement_may_take_longer_than_the_deadline(backend, app, namespace):
+    app.store.migrate()
+    backend.execute(
+        f"""CREATE FUNCTION {namespace}() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM pg_sleep(5.5); RETURN NULL; END $$;
+        CREATE TRIGGER slow AFTER INSERT ON {namespace}_jobs EXECUTE FUNCTION {namespace}()"""
+    )
+    began = time.monotonic()
+    assert app.enqueue(Spec("job")).info().state == "ready"
+    assert time.monotonic() - began > 5
+
+
+def test_a_locked_table_is_an_outage(app, url, namespace):
+    app.store.migrate()
+    with psycopg.connect(url) as other:
+        other.execute(f"LOCK TABLE {namespace}_jobs")
+        with pytest.raises(StoreUnavailable):
+            app.enqueue(Spec("job", id="x"))
+    assert app.enqueue(Spec("job", id="x")).info().state == "ready"
+
+
+def test_a_database_that_cannot_hold_all_text_is_refused(backend, url, namespace):
+    backend.execute(f"CREATE DATABASE {namespace} ENCODING 'LATIN1' TEMPLATE template0")
+    store = open_store(f"{url.rpartition('/')[0]}/{namespace}")
+    with contextlib.closing(store), pytest.raises(ConfigurationError, match="UTF8"):
+        store.migrate()
+
+
+@pytest.mark.parametrize("scheme", ["postgres", "postgresql+asyncpg"])
+def test_other_spellings_and_a_list_of_hosts(url, namespace, scheme):
+    spelled = url.replace("postgresql", scheme).replace("@", f"@127.0.0.1:{free_port()},")
+    with contextlib.closing(open_store(f"{spelled}?ssl=disable", namespace)) as store:
+        assert store.migrate() == 1

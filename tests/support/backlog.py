@@ -1,0 +1,51 @@
+"""A large store, and a round of small operations whose cost must not depend on its size."""
+
+from jobyard import Spec, parallel
+from jobyard.model import outcomes
+from jobyard.model.ids import new_ids
+from jobyard.model.planning import plan
+from jobyard.model.records import NewJob, Query
+from jobyard.model.states import State
+from tests.support.driver import HOUR, Driver, new_token
+
+
+def pile_up(store, count, params=None, **options):
+    (model,) = plan(Spec("backlog", params, **options), {})
+    for start in range(0, count, 5000):
+        ids = new_ids(min(5000, count - start))
+        store.add([NewJob(id, model.args, model.profile) for id in ids])
+
+
+def work_off(store, slots=1000):
+    yard = Driver(store)
+    while jobs := yard.ask(slots).jobs:
+        yard.settle(*(outcomes.completed(job, "null") for job in jobs))
+
+
+def fill(store, ready):
+    pile_up(store, ready, priority=-1)
+    pile_up(store, ready // 10, delay=HOUR, label="backlog", expires=2 * HOUR)
+    pile_up(store, ready // 10, group="backlog", priority=-1)
+
+
+def small_operations(store):
+    yard = Driver(store)
+    yard.add(Spec("plain", queue="other"), Spec("skipping", queue="other"))
+    assert yard.claim(1, ["other"]) == ["plain"]
+    assert yard.claim(1, ["other"], skip=["plain"]) == ["skipping"]
+    store.heartbeat(list(yard.held.values()), HOUR)
+    yard.complete("plain", "skipping")
+    grouped = (Spec(name, group="g", group_limit=2, priority=1) for name in ("g1", "g2"))
+    yard.add(Spec("keyed", unique="k", label="mine"), parallel(Spec("member")), *grouped)
+    assert sorted(yard.claim(4)) == ["g1", "g2", "keyed", "member"]
+    yard.complete("g1", "g2", "member")
+    yard.fail("keyed")
+    assert len(store.find(Query(states=[State.FAILED]), None, 10).records) == 1
+    assert len(store.find(Query(label="mine"), None, 10).records) == 1
+    store.find(Query(states=[State.READY], queue="default"), None, 10)
+    store.find(Query(), None, 10)
+    store.abandon(new_token())
+    store.sweep(store.now())
+    store.ready_queues()
+    store.stats("other")
+    yard.remove("mine", "plain")
