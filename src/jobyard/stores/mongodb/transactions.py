@@ -9,6 +9,7 @@ decides, and a unique index guards each id and key that it finds free.
 """
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable
 from time import monotonic, sleep
@@ -33,6 +34,8 @@ _LOOK_EVERY = 0.5
 _STALLED = 2
 _PATIENCE = 12
 
+_FEWEST_TRIES = 60
+"""Each try is a draw, so on a slow server time alone would give too few."""
 _INTERRUPTED = 11601
 
 
@@ -46,7 +49,7 @@ class Transactions:
     def run(self, client: MongoClient[Document], work: Callable[[ClientSession], T]) -> T:
         started, pause = monotonic(), _FIRST_PAUSE
         with client.start_session(causal_consistency=False) as session:
-            while True:
+            for tries in itertools.count(1):
                 try:
                     return _attempt(session, work)
                 except Collision:
@@ -54,15 +57,16 @@ class Transactions:
                 except OperationFailure as error:
                     if not _was_rolled_back(error):
                         raise
-                if monotonic() > started + _PATIENCE:
-                    raise StoreUnavailable(
-                        f"{self._location} is busy: other transactions kept this one out "
-                        f"for {_PATIENCE} s"
-                    )
+                if tries >= _FEWEST_TRIES and monotonic() > started + _PATIENCE:
+                    break
                 if monotonic() > max(started, self._looked_at) + _LOOK_EVERY:
                     self._end_stalled(client)
                 sleep(random.uniform(0, pause))
                 pause = min(_LONGEST_PAUSE, 2 * pause)
+        raise StoreUnavailable(
+            f"{self._location} is busy: other transactions kept this one out "
+            f"for {monotonic() - started:.0f} s"
+        )
 
     def _end_stalled(self, client: MongoClient[Document]) -> None:
         """Roll back the namespace's transactions whose clients have stopped sending commands.
