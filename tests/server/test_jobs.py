@@ -3,10 +3,15 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
+from pydantic import BaseModel
 
+from jobyard import App
+from jobyard.server.operations import Service
+from jobyard.server.operations.about import list_tasks
 from tests.server.serving import TOKEN
 
 pytestmark = pytest.mark.xdist_group("service")
@@ -235,6 +240,24 @@ def test_a_tasks_schema_agrees_with_what_is_accepted(api):
     for params, valid in [(at, True), (at | {"x": 1}, True), (at | {"x": ""}, False), ({}, False)]:
         response = api.post("/api/jobs", json=task("weekday", params, name="n", delay=999))
         assert schema.is_valid(params) == (response.status_code == 202) == valid
+
+
+def test_a_tasks_schema_covers_models_and_paths():
+    class Line(BaseModel):
+        count: int
+
+    class Order(BaseModel):
+        lines: list[Line]
+
+    app = App("memory://")
+
+    @app.task
+    def ship(order: Order, label: Path, extra: object = None) -> None: ...
+
+    schema = Draft202012Validator(list_tasks(Service(app)).schemas["ship"])
+    assert schema.is_valid({"order": {"lines": [{"count": 1}]}, "label": "a", "extra": [1]})
+    assert not schema.is_valid({"order": {"lines": [{"count": "1"}]}, "label": "a"})
+    assert not schema.is_valid({"order": {"lines": []}, "label": 1})
 
 
 def test_unknown_routes_and_methods_have_the_error_body(api):

@@ -77,7 +77,7 @@ async def serving(
             handlers[method.name] = _handler(service, operation, method, codes)
             needs[f"/{name}/{method.name}"] = operation.needs
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
-    reporter = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    reporter = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(reporter, server)
     listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(listed, server, pool)
