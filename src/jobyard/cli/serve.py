@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, Token
 
@@ -120,8 +120,11 @@ def serve(
             processes=flags.processes or valet.processes,
             log_format=flags.log_format or valet.log_format,
         )
-        where = Where(
-            store=where.store or valet.store, namespace=where.namespace or valet.namespace
+        where = replace(
+            where,
+            store=where.store or valet.store,
+            namespace=where.namespace or valet.namespace,
+            broker=where.broker or valet.broker,
         )
         port = valet.http_port if port is None else port
         if grpc_port is None and valet.protocol == "grpc":
@@ -151,10 +154,8 @@ def serve(
 def _follow(valet: "ValetConfig", app: App) -> None:
     for notice in valet.notices:
         log.warning("%s", notice)
-    changes: dict[str, Any] = {"broker": valet.broker} if valet.broker else {}
     if valet.capacity:
         declared = app.settings.limits
-        default = declared.get("default", {}) | {"capacity": valet.capacity}
-        queues = declared | {"default": default}
-        changes["limits"] = {queue: effective_limits(queues[queue], {}) for queue in queues}
-    app.override(changes)
+        queues = declared | {"default": declared.get("default", {}) | {"capacity": valet.capacity}}
+        app.close()  # It may have connected as it was imported.
+        app.configure(limits={queue: effective_limits(queues[queue], {}) for queue in queues})
