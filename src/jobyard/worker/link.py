@@ -20,14 +20,19 @@ _WHOLE_TICKETS = select.PIPE_BUF // wire.TICKET_SIZE
 class Link:
     def __init__(self, selector: selectors.BaseSelector, on_reports: Callable[[], None]) -> None:
         self._selector = selector
-        orders, self._orders = os.pipe()
+        self._unread_orders, self._orders = os.pipe()
         self._unread_tickets, self._tickets = os.pipe()
         self._reports, reports = os.pipe()
-        self.ends = wire.Ends(orders, os.dup(self._unread_tickets), reports)
-        for fd in (orders, self._orders, self._unread_tickets, self._tickets, self._reports):
+        self.ends = wire.Ends(os.dup(self._unread_orders), os.dup(self._unread_tickets), reports)
+        self._own = (
+            *(self._unread_orders, self._orders),
+            *(self._unread_tickets, self._tickets),
+            self._reports,
+        )
+        for fd in self._own:
             os.set_blocking(fd, False)
         if sys.platform == "linux":
-            for fd in (orders, reports):  # Room for a whole batch keeps both sides working.
+            for fd in (self._orders, reports):  # Room for a whole batch keeps both sides working.
                 with contextlib.suppress(PermissionError):
                     fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         selector.register(self._reports, selectors.EVENT_READ, on_reports)
@@ -59,8 +64,6 @@ class Link:
                 del self._unsent_tickets[:_WHOLE_TICKETS]
         except BlockingIOError:
             pass
-        except BrokenPipeError:
-            self._unsent_orders.clear()
         if self._waiting_to_write != bool(self._unsent_orders):
             self._waiting_to_write = not self._waiting_to_write
             if self._waiting_to_write:
@@ -70,9 +73,10 @@ class Link:
 
     def unstarted(self) -> int:
         """How many of the latest jobs have not begun."""
-        unread = array("i", [0])
-        fcntl.ioctl(self._unread_tickets, termios.FIONREAD, unread)
-        return unread[0] // wire.TICKET_SIZE + len(self._unsent_tickets)
+        return _unread(self._unread_tickets) // wire.TICKET_SIZE + len(self._unsent_tickets)
+
+    def has_unread_orders(self) -> bool:
+        return bool(self._unsent_orders or _unread(self._unread_orders))
 
     def take_back(self) -> list[int]:
         """The serials of the jobs that have not begun, and now never will."""
@@ -99,5 +103,11 @@ class Link:
         self._selector.unregister(self._reports)
         if self._waiting_to_write:
             self._selector.unregister(self._orders)
-        for fd in (self._orders, self._unread_tickets, self._tickets, self._reports):
+        for fd in self._own:
             os.close(fd)
+
+
+def _unread(pipe: int) -> int:
+    size = array("i", [0])
+    fcntl.ioctl(pipe, termios.FIONREAD, size)
+    return size[0]

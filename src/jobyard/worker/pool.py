@@ -56,7 +56,7 @@ class Pool:
 
     def room(self, now: float) -> tuple[int, int]:
         """Free slots, and how many more jobs to claim ahead; none until half have started."""
-        if now < self._no_start_before:
+        if now < self._no_start_before or any(runner.is_blocked for runner in self._runners):
             return 0, 0
         free, ahead = self.capacity - self.load, self._pace.ahead
         if free > 0:
@@ -162,8 +162,9 @@ class Pool:
             waiting = runner.first_unstarted() if runner.is_up else None
             if waiting is None:
                 continue
-            beside_free_slot = has_free_slot and not self._shared
-            if beside_free_slot or claimed_at(waiting) + LONGEST_WAIT < now:
+            if claimed_at(waiting) + LONGEST_WAIT < now:
+                self._undealt[:0] = runner.take_back_neglected()
+            elif has_free_slot and not self._shared:
                 self._undealt[:0] = runner.take_back()
         if stale := [job for job in self._undealt if claimed_at(job) + LONGEST_WAIT < now]:
             self._undealt = [job for job in self._undealt if claimed_at(job) + LONGEST_WAIT >= now]

@@ -83,6 +83,8 @@ class Runner:
         self._stopping: dict[int, _Stopping] = {}
         self.is_up = False
         self.must_go = False
+        self.is_blocked = False
+        """A job holds up its event loop, so its free slots are of no use."""
         self.ended = self.busy_micros = 0
         """Jobs that ended, and the time they took, since the pool last looked."""
         if slots is not None:
@@ -95,13 +97,18 @@ class Runner:
     @property
     def takes_jobs(self) -> bool:
         # A stop signal must find no other job to hit.
-        return not (self.must_go or (self._serial and self._stopping))
+        return not (self.must_go or self.is_blocked or (self._serial and self._stopping))
 
     def give(self, jobs: list[Claimed]) -> None:
         self.held.update(zip(self._link.send_jobs(jobs), jobs, strict=True))
 
     def take_back(self) -> list[Claimed]:
         return [self.held.pop(serial) for serial in self._link.take_back()]
+
+    def take_back_neglected(self) -> list[Claimed]:
+        """For jobs that have waited too long."""
+        self.is_blocked = not self._serial and self._link.has_unread_orders()
+        return self.take_back()
 
     def first_unstarted(self) -> Claimed | None:
         started = len(self.held) - self._link.unstarted()
@@ -152,6 +159,7 @@ class Runner:
         """Look over the running jobs. Only one that is seen by such a look gets a deadline."""
         self._link.flush()
         self.read()
+        self.is_blocked = self.is_blocked and self._link.has_unread_orders()
         late = []
         for serial in islice(self.held, len(self.held) - self._link.unstarted()):
             deadline = self._deadlines.get(serial)
