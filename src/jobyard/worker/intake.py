@@ -11,6 +11,7 @@ from jobyard.model.definition import Mode
 from jobyard.model.records import Claim, Claimed, ClaimRequest
 from jobyard.model.times import SECOND, micros
 from jobyard.worker.logs import log
+from jobyard.worker.pace import MOST_AHEAD
 from jobyard.worker.pool import Pool
 from jobyard.worker.queues import ServedQueues
 from jobyard.worker.runner import Harvest
@@ -35,6 +36,8 @@ class _Mouth:
         self.dry_at = -math.inf
         """When a claim last found nothing."""
         self.has_backlog = False
+        self.unknown = 0
+        """How many jobs of its last claim were of unknown tasks."""
 
 
 class Intake:
@@ -80,7 +83,8 @@ class Intake:
             now = monotonic()
             slots, ahead = mouth.pool.room(now)
             if now >= mouth.ask_at and (slots or ahead):
-                self._claim_for(mouth, slots, ahead)
+                # Unknown jobs take no time, so they too are claimed in growing batches.
+                self._claim_for(mouth, slots, min(MOST_AHEAD, ahead + 2 * mouth.unknown))
 
     def _claim_for(self, mouth: _Mouth, slots: int, ahead: int) -> None:
         token = self.unanswered_token = new_token(self._worker)
@@ -94,9 +98,11 @@ class Intake:
         mouth.has_backlog = full and ahead > 0
         mouth.dry_at = -math.inf if jobs else now
         mouth.ask_at = 0 if full else now + min(POLL, (claim.retry_in or SECOND) / SECOND)
+        known = self._known(claim)
+        mouth.unknown = len(jobs) - len(known)
         if jobs:
             self._queues.served(jobs[0].queue)
-            mouth.pool.accept(self._known(claim))
+            mouth.pool.accept(known)
             self._mouths.sort(key=lambda other: other is not mouth)
             for other in self._mouths[1:]:  # On a limited queue, these jobs were in its way.
                 other.ask_at = min(other.ask_at, other.dry_at + _BESIDE_BACKLOG)
