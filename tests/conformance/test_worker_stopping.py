@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 
 import pytest
 
@@ -100,3 +101,21 @@ def test_jobs_that_outlast_the_grace_are_handed_back(fleet, second_signal):
     assert [(job.info().state, job.info().attempts) for job in jobs] == [("ready", 0)] * 3
     assert not any(map(is_alive, runners))
     assert fleet.app.workers() == []
+
+
+def test_an_endless_grace_still_stops_claiming(fleet):
+    worker = fleet.start("--grace", "inf")
+    fleet.wait_for_workers(1)
+    worker.terminate()
+    assert worker.wait(DEADLINE) == 0
+
+
+@pytest.mark.stores("sqlite")  # It brings its own URL.
+def test_an_idle_worker_leaves_without_waiting_for_an_outage_to_end(fleet):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        url = f"redis://127.0.0.1:{refusing.getsockname()[1]}"
+        worker = fleet.start("--grace", "600", JOBYARD_STORE=url)
+        wait_until(lambda: "out of reach" in worker.log.read_text())
+        worker.terminate()
+        assert worker.wait(DEADLINE) == 0

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
+from jobyard.model.errors import ConfigurationError
 from jobyard.model.records import Swept
 from jobyard.stores.contract import CALL_DEADLINE
 from jobyard.worker.logs import log
@@ -34,9 +35,14 @@ class Contact:
         threading.Thread(target=self._probe, name="jobyard-probe", daemon=True).start()
 
     def _probe(self) -> None:
+        refusal = ""
         while not self._closed.wait(_PROBE_PAUSE):
             try:
                 self._write()
+            except ConfigurationError as error:
+                if str(error) != refusal:
+                    refusal = str(error)
+                    log.error("the store answers, but cannot be used: %s", refusal)
             except Exception as error:
                 log.debug("the store is still out of reach: %s", error)
             else:

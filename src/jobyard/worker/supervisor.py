@@ -78,6 +78,7 @@ class Supervisor:
         self._due = dict.fromkeys(("tend", "renew", "queues", "sweep", "announce", "tick"), 0.0)
         self._swept_at = self._settled_at = self._idle_checked_at = 0.0
         self._idle_waiters: list[Callable[[], None]] = []
+        self.stopping = False
         self._grace_ends = math.inf
         self._woken = False
         self._waking = threading.RLock()  # Reentrant, as a signal handler may call `stop`.
@@ -89,10 +90,6 @@ class Supervisor:
         return sum(pool.load for pool in self._pools)
 
     @property
-    def stopping(self) -> bool:
-        return self._grace_ends < math.inf
-
-    @property
     def is_ready(self) -> bool:
         """It has reached its store, still can, and is taking jobs."""
         return self._swept_at > 0 and self.contact.reachable and not self.stopping
@@ -100,6 +97,7 @@ class Supervisor:
     def stop(self, grace: float = DEFAULT_GRACE) -> None:
         """Claim no more, wait this long for running jobs, then stop them and hand them back."""
         self._grace_ends = min(self._grace_ends, monotonic() + grace)
+        self.stopping = True
         self.wake()
 
     def when_idle(self, callback: Callable[[], None]) -> None:
@@ -151,7 +149,9 @@ class Supervisor:
     def _is_done(self) -> bool:
         if not self.stopping:
             return False
-        if not (self.load or self._harvest.outcomes or self._intake.unanswered_token):
+        # An idle worker does not sit out an outage for a claim that most likely took nothing.
+        may_abandon = self._intake.unanswered_token and self.contact.reachable
+        if not (self.load or self._harvest.outcomes or may_abandon):
             return True
         return monotonic() > self._grace_ends + PATIENCE + 1
 
@@ -184,7 +184,7 @@ class Supervisor:
             wake_at = self._due["tend"]
         if self.contact.reachable:
             wake_at = min(wake_at, self._next_talk(now))
-        if wake_at > now and self._has_jobs_in_hand():
+        if wake_at > now and (self._harvest.progress or self._has_jobs_in_hand()):
             # Let reports gather: waking for each would cost more than the jobs do.
             sleep(min(0.001, wake_at - now))
         for key, _ in self._selector.select(max(0, wake_at - monotonic())):
