@@ -60,7 +60,7 @@ class Scope:
         self._lock = threading.RLock()
         self._sync_exits = contextlib.ExitStack()
         self._async_exits: list[Callable[[], Awaitable[None]]] = []
-        self._opening: asyncio.Lock | None = None
+        self._openings: dict[Resource[Any], asyncio.Event] = {}
         self._own_loop: asyncio.AbstractEventLoop | None = None
 
     def get(self, resource: Resource[Any]) -> Any:
@@ -74,7 +74,7 @@ class Scope:
         if not resource.manager.is_async:
             self._values[resource] = self._sync_exits.enter_context(resource.manager.make())
             return
-        if self._opening is None or self._own_loop:
+        if not self._openings or self._own_loop:
             self._on_own_loop(self.open_async([resource]))
         if resource not in self._values:
             cause = self._errors.get(resource)
@@ -85,21 +85,22 @@ class Scope:
         return any(one.manager.is_async and one not in self._values for one in resources)
 
     async def open_async(self, resources: Iterable[Resource[Any]]) -> None:
-        """One that fails is tried again for the next job, and fails only jobs that use it."""
+        """One that fails is tried again for the next job, and fails only jobs that use it.
+
+        Jobs share an opening that is under way, which outlives any of them that is stopped.
+        """
+        for resource in resources:
+            if resource.manager.is_async and resource not in self._values:
+                opening = self._openings.get(resource)
+                if opening is None or opening.is_set():
+                    opening = self._openings[resource] = self._keep(resource)
+                await opening.wait()
+
+    def _keep(self, resource: Resource[Any]) -> asyncio.Event:
+        """Start to open it. The event is set once that has worked or failed."""
         import asyncio
 
-        self._opening = self._opening or asyncio.Lock()
-        async with self._opening:
-            for resource in resources:
-                if resource.manager.is_async and resource not in self._values:
-                    opened = asyncio.Event()
-                    self._keep(resource, opened)
-                    await opened.wait()
-
-    def _keep(self, resource: Resource[Any], opened: asyncio.Event) -> None:
-        import asyncio
-
-        closing = asyncio.Event()
+        opened, closing = asyncio.Event(), asyncio.Event()
 
         # One task both enters and leaves, as task groups and cancel scopes require.
         async def keep() -> None:
@@ -121,6 +122,7 @@ class Scope:
             await keeper
 
         keeper = asyncio.create_task(keep())
+        return opened
 
     def _on_own_loop(self, work: Any) -> None:
         import asyncio
