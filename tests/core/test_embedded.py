@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from jobyard import JobCancelled, JobFailed, JobyardError, ResultTimeout, current
+from jobyard import JobCancelled, JobFailed, JobyardError, ResultTimeout, Spec, current
 from tests.support.waiting import DEADLINE, wait_until
 
 
@@ -219,3 +219,106 @@ def test_around_wraps_each_job_on_its_own_thread_and_context(app):
     sync.enqueue(), asynchronous.enqueue()
     app.worker(concurrency=1).run_until_idle()
     assert sorted(seen) == ["asynchronous"] * 2 + ["sync"] * 2
+
+
+def test_a_resource_opens_once_though_the_job_that_began_it_is_stopped(app):
+    openings, may_open = [], threading.Event()
+
+    @app.resource
+    async def database():
+        openings.append(True)
+        while not may_open.is_set():
+            await asyncio.sleep(0.01)
+        yield "up"
+
+    @app.task(max_attempts=1)
+    async def query() -> str:
+        return database.get()
+
+    with app.worker():
+        for _ in range(2):
+            with pytest.raises(JobFailed, match="Timeout"):
+                query.using(timeout=0.2).enqueue().result(DEADLINE)
+        may_open.set()
+        assert query.enqueue().result(DEADLINE) == "up"
+    assert len(openings) == 1
+
+
+def test_cancelling_arun_until_idle_stops_the_worker_that_it_started(app):
+    @app.task
+    async def endless() -> None:
+        await asyncio.Event().wait()
+
+    async def main():
+        job = await endless.aenqueue()
+        draining = asyncio.create_task(app.worker(grace=0).arun_until_idle())
+        await asyncio.to_thread(wait_until, lambda: job.info().state == "running")
+        draining.cancel()
+        await asyncio.wait([draining])
+        assert draining.cancelled()
+        assert (job.info().state, job.info().attempts, app.workers()) == ("ready", 0, [])
+
+    asyncio.run(main())
+
+
+FORKING = """
+import os, sys
+from jobyard import App
+
+app = App("sqlite:///jobs.db")
+pid = app.task(name="pid")(lambda: os.getpid())
+
+with app.worker(concurrency=0) as worker:
+    if child := os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    worker.concurrency = 1
+    job = pid.enqueue()
+    worker.run_until_idle()
+    assert job.result(0) == os.getpid()
+"""
+
+
+def test_a_forked_child_starts_a_worker_of_its_own(tmp_path):
+    subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, check=True, timeout=DEADLINE)
+
+
+def test_a_blocked_loop_is_given_no_more_jobs_until_it_moves(app, monkeypatch):
+    blocking, release, claimed = threading.Event(), threading.Event(), []
+
+    @app.task
+    async def work(blocks: bool) -> None:
+        if blocks:
+            blocking.set()
+            release.wait(DEADLINE)
+            await asyncio.Event().wait()
+
+    def claim(request, real=app.store.claim):
+        answer = real(request)
+        claimed.extend(job.id for job in answer.jobs)
+        return answer
+
+    monkeypatch.setattr(app.store, "claim", claim)
+    with app.worker(grace=0):
+        work.enqueue(True)
+        assert blocking.wait(DEADLINE)
+        job = work.enqueue(False)
+        wait_until(lambda: job.id in claimed and job.info().state == "ready")
+        with pytest.raises(ResultTimeout):
+            job.result(1)
+        assert claimed.count(job.id) == 1
+        release.set()
+        job.result(DEADLINE)
+
+
+def test_jobs_of_an_unknown_task_are_handed_back_in_batches(app, monkeypatch):
+    sizes = []
+
+    def settle(outcomes, real=app.store.settle):
+        sizes.append(len(outcomes))
+        return real(outcomes)
+
+    monkeypatch.setattr(app.store, "settle", settle)
+    app.enqueue_many(Spec("newer") for _ in range(500))
+    app.worker(concurrency=1).run_until_idle()
+    assert max(sizes) > 100
+    assert all("does not know" in job.note for job in app.jobs())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import os
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
@@ -36,6 +37,7 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._error: Exception | None = None
+        self._pid = os.getpid()
         self.concurrency = concurrency
 
     @property
@@ -48,12 +50,18 @@ class Worker:
         if type(value) is not int or not 0 <= value <= _MOST_CONCURRENCY:
             raise ConfigurationError(f"concurrency must be from 0 to {_MOST_CONCURRENCY:,}")
         self._concurrency = value
-        if supervisor := self._supervisor:
+        if supervisor := self._running():
             supervisor.concurrency = value
             supervisor.wake()
 
+    def _running(self) -> Supervisor | None:
+        if self._pid != os.getpid():  # Its threads did not survive the fork.
+            self._pid = os.getpid()
+            self._supervisor = self._thread = self._loop = None
+        return self._supervisor
+
     def start(self) -> Self:
-        if self._supervisor:
+        if self._running():
             return self
         import_included(self._app)
         app, loop = self._app, self._loop
@@ -81,7 +89,7 @@ class Worker:
 
     def stop(self, grace: Duration | None = None) -> None:
         """Claim no more, wait for running jobs, and hand back those that outlast the grace."""
-        supervisor, thread = self._supervisor, self._thread
+        supervisor, thread = self._running(), self._thread
         if supervisor and thread:
             self._refuse_to_block_own_loop("astop")
             supervisor.stop(self._grace if grace is None else seconds("grace", grace))
@@ -98,12 +106,15 @@ class Worker:
         A worker that was not running is started for this, and stopped again.
         """
         self._refuse_to_block_own_loop("arun_until_idle")
-        was_running, idle = self._supervisor is not None, threading.Event()
+        self._run_until(threading.Event())
+
+    def _run_until(self, done: threading.Event) -> None:
+        was_running = self._running() is not None
         supervisor, thread = self.start()._supervisor, self._thread
         assert supervisor and thread
         try:
-            supervisor.when_idle(idle.set)
-            while thread.is_alive() and not idle.wait(0.1):
+            supervisor.when_idle(done.set)
+            while thread.is_alive() and not done.wait(0.1):
                 pass
         finally:
             if not was_running or self._error:
@@ -113,8 +124,19 @@ class Worker:
         await asyncio.to_thread(self.stop, grace)
 
     async def arun_until_idle(self) -> None:
-        self._loop = self._loop if self._supervisor else asyncio.get_running_loop()
-        await asyncio.to_thread(self.run_until_idle)
+        self._adopt_loop()
+        done = threading.Event()
+        running = asyncio.get_running_loop().run_in_executor(None, self._run_until, done)
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:  # The thread would go on draining the queue.
+            done.set()
+            await running
+            raise
+
+    def _adopt_loop(self) -> None:
+        if not self._running():
+            self._loop = asyncio.get_running_loop()
 
     def _refuse_to_block_own_loop(self, instead: str) -> None:
         if self._loop and self._loop is asyncio._get_running_loop():
@@ -127,7 +149,7 @@ class Worker:
         self.stop(0 if kind is KeyboardInterrupt else None)
 
     async def __aenter__(self) -> Self:
-        self._loop = self._loop if self._supervisor else asyncio.get_running_loop()
+        self._adopt_loop()
         return await asyncio.to_thread(self.start)
 
     async def __aexit__(self, *_: object) -> None:
