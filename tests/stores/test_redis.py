@@ -125,8 +125,8 @@ def test_a_full_server_refuses_jobs_while_workers_drain_and_prune(own_backend, o
     assert fleet.app.queue("default").stats().unfinished == len(jobs)
     assert "maxmemory" in problems(fleet.app.store)["memory"]
 
+    fleet.app.store.announce("probe", "{}", 0)
     fleet.start(SAMPLE_KEEP="0")
-    fleet.wait_for_workers(1)
     wait_until(lambda: not fleet.app.store.stats(), "every job to be run and pruned")
     assert len(fleet.events("end")) == len(jobs)
     wait_until(lambda: not problems(fleet.app.store), "the memory to be freed")
