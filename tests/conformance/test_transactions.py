@@ -377,6 +377,14 @@ class TestWhileItIsOpen:
         caller.commit()
         assert names(app.jobs()) == ["second", "newer", "first"]
 
+    def test_reusing_a_key_holds_up_no_plain_job(self, app, yard, caller):
+        app.enqueue(Spec("first", unique="k"))
+        app.enqueue(Spec("job", unique="k"), connection=caller)  # Takes a snapshot, on MySQL.
+        assert yard.drain() == [["first"]]
+        app.enqueue(Spec("second", unique="k"), connection=caller)
+        app.enqueue(Spec("plain"))
+        assert yard.drain() == [["plain"]]
+
     def test_its_key_wedges_no_worker(self, app, yard, caller):
         app.enqueue(Spec("job", on_finish=Spec("follow-up", unique="k")))
         held = app.enqueue(Spec("uncommitted", unique="k"), connection=caller)

@@ -17,7 +17,7 @@ PADDING = "x" * 2000
 
 
 def test_the_log_stays_under_64_mb_while_readers_overlap(app, url, namespace):
-    """Large jobs stand in for many: the log would grow past the bound by half as much again."""
+    """Large jobs stand in for many: left alone, the log would pass twice the bound."""
     store, done = app.store, threading.Event()
     backlog.pile_up(store, 1000)
     abandoned = app.jobs()

@@ -50,6 +50,10 @@ CREATE TABLE IF NOT EXISTS {jobs} (
     turn_at BIGINT AS (IF(lane >= 1000 AND state = 'ready', due_at, NULL)) STORED,
     wide_queue VARBINARY(128) AS (IF(group_limit > 1 AND gate = 3, queue, NULL)) STORED,
 
+    -- A caller that inserts a key may lock the gap before it until its commit. This puts new
+    -- jobs that have no key at the far end of by_key, and not in that gap.
+    key_rank BIGINT AS (IF(unique_key IS NULL OR finished_at IS NOT NULL, -created_at, 0)) STORED,
+
     UNIQUE KEY by_id (id),
     KEY by_state (state, queue, lane, seq),
     KEY by_prune (prune_at),
@@ -59,7 +63,7 @@ CREATE TABLE IF NOT EXISTS {jobs} (
     KEY by_group (queue, group_name, gate, due_at, seq),
     KEY by_width (wide_queue),
     KEY by_parent (parent, ordinal),
-    UNIQUE KEY by_key (held_key),
+    UNIQUE KEY by_key (held_key, key_rank),
     KEY by_label (label, seq)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
 
