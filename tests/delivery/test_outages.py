@@ -8,6 +8,8 @@ import time
 import pytest
 
 from jobyard import InvalidJob, Spec, StoreUnavailable
+from jobyard.delivery.trees import BATCH_TREES
+from jobyard.model.planning import plan
 from tests.support.fleet import Fleet
 from tests.support.waiting import DEADLINE, wait_until
 
@@ -245,3 +247,28 @@ def test_confirmed_jobs_outlive_a_crash_of_the_broker(make_app, rabbit, disk):
         producer.note.enqueue(100)
         wait_until(lambda: len(app.ran) >= 101)
     assert sorted(app.ran) == list(range(101))
+
+
+@pytest.mark.parametrize("first_spooled", [True, False])
+def test_spooled_jobs_do_not_overtake_those_that_wait_in_the_broker(
+    make_app, line, rabbit, disk, spool, first_spooled
+):
+    producer = make_app(disk.url, broker=line.broker, spool=spool)
+    if first_spooled:
+        line.refuse()
+    else:
+        producer.note.enqueue(0)
+        line.refuse()
+    producer.enqueue_many(map(producer.note.spec, range(not first_spooled, BATCH_TREES + 5)))
+    producer.close()
+    if first_spooled:  # A sender that ends after one batch, with the store still down.
+        sender = make_app(disk.url, broker=rabbit.url, spool=spool)
+        assert sender.courier().flush(deadline=0) == (BATCH_TREES, [])
+    successor = make_app(disk.mount(), broker=rabbit.url, spool=spool)
+    successor.courier().flush()
+    successor.worker(concurrency=1).run_until_idle()
+    assert successor.ran == list(range(BATCH_TREES + 5))
+
+    successor.courier().spool.append([plan(successor.note.spec(-1), successor.tasks)])
+    successor.courier().flush()
+    assert successor.queue("default").stats().ready == 1  # The next outage starts afresh.

@@ -9,6 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from jobyard import InvalidJob, JobFailed, Limits, Spec, StoreUnavailable, parallel, pipeline
+from jobyard.delivery.spool import Spool
+from jobyard.model.planning import plan
 from tests.support.backends import SERVERS
 from tests.support.proxy import Proxy
 from tests.support.waiting import DEADLINE, wait_until
@@ -198,3 +200,17 @@ def test_a_forked_child_spools_and_flushes_by_itself(make_app, disk, spool):
     os.write(close, b"!")
     assert os.waitpid(child, 0)[1] == 0
     assert stored(app) == [0, 1]
+
+
+def test_a_job_put_back_in_line_while_another_is_sent_is_not_lost(spool):
+    def refuse(jobs):
+        raise InvalidJob("too large")
+
+    sent = []
+    with contextlib.closing(Spool(str(spool), "ours")) as file:
+        file.append([plan(Spec("note"), {}, "refused")])
+        file.send_oldest(refuse)
+        file.append([plan(Spec("note"), {}, "later")])
+        file.send_oldest(lambda _: file.restore_refused())  # As `jobyard spool flush` may.
+        file.send_oldest(sent.extend)
+    assert [job.id for job in sent] == ["refused"]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -29,7 +29,6 @@ log = logging.getLogger("jobyard")
 _TEND_EVERY = 0.25
 _CATCH_UP = 0.05
 _LEAST_PATIENCE = 0.4
-_LANDING = 2
 
 
 class UniqueNeedsStore(InvalidJob, StoreUnavailable):
@@ -73,7 +72,8 @@ class Courier:
                 raise
             self._complain(f"keeping jobs in the spool {self.spool.path}: {error}")
         assert self.spool
-        self.spool.append(_pinned(jobs, enqueued_at))
+        behind_broker = self._broker is not None and self._broker.has_sent_ahead
+        self.spool.append(_pinned(jobs, enqueued_at), behind_broker=behind_broker)
         return _ids(jobs), False
 
     def flush(self, deadline: float = math.inf) -> tuple[int, list[str]]:
@@ -85,7 +85,7 @@ class Courier:
         sent, refusals = 0, []
         with self.spool.turn_to_send(deadline) as ours:
             while ours:
-                count, refused = self.spool.send_oldest(partial(self._send, enqueued_at=None))
+                count, refused = self.spool.send_oldest(self._send_spooled)
                 sent += count
                 refusals += refused
                 for refusal in refused:
@@ -125,6 +125,15 @@ class Courier:
     def _is_broker_open(self) -> bool:
         return self._broker is not None and self._broker.fault is None
 
+    def _send_spooled(self, jobs: Sequence[NewJob]) -> None:
+        """Behind jobs that went by the broker, the store would be a way to overtake them."""
+        assert self.spool
+        if self._is_store_open() and self._is_broker_open() and self.spool.is_behind_broker():
+            assert self._broker
+            with contextlib.suppress(StoreUnavailable, InvalidJob):
+                return self._broker.send(trees(jobs), CALL_DEADLINE, in_order=True)
+        self._send(jobs, None)
+
     def _send(self, jobs: Sequence[NewJob], enqueued_at: int | None) -> tuple[list[str], bool]:
         """Jobs from the spool have no `enqueued_at`: their times are pinned already."""
         began, spooled = monotonic(), enqueued_at is None
@@ -140,6 +149,8 @@ class Courier:
         elif self._broker:
             parts = trees(jobs) if enqueued_at is None else _pinned(jobs, enqueued_at)
             patience = max(_LEAST_PATIENCE, began + CALL_DEADLINE - monotonic())
+            if self.spool and spooled:
+                self.spool.mark_behind_broker()
             try:
                 self._broker.send(parts, patience, in_order=spooled)
                 return _ids(jobs), False
@@ -155,8 +166,8 @@ class Courier:
         assert self._store
         try:
             store = self._store()
-            if self._broker and (ahead := self._broker.take_last_sent()):
-                _let_land(store, ahead)
+            if self._broker and self._broker.has_sent_ahead:
+                self._broker.let_land(store)
             ids = store.add(jobs, waive_capacity=waive_capacity)
         except StoreUnavailable as error:
             if self._store_fault is None:
@@ -258,10 +269,3 @@ def _pinned(jobs: Sequence[NewJob], enqueued_at: int) -> list[Tree]:
 
 def _ids(jobs: Sequence[NewJob]) -> list[str]:
     return [job.id for job in jobs if job.parent is None]
-
-
-def _let_land(store: Store, ids: list[str]) -> None:
-    """Give workers a moment to store what went by the broker, so that it is not overtaken."""
-    deadline = monotonic() + _LANDING
-    while len(store.get(ids)) < len(ids) and monotonic() < deadline:
-        time.sleep(0.02)

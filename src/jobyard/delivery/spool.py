@@ -1,8 +1,11 @@
 """The local file that holds jobs which nothing would take.
 
-It is an SQLite database of one table. A row is one tree of planned jobs, `seq` is their order, and
-a row is deleted only after it was sent. A row with a `refusal` is set aside: it is kept, but
-holds up no other.
+It is an SQLite database. A row of `jobyard_spool` is one tree of planned jobs, `seq` is their
+order, and a row is deleted only after it was sent. A row with a `refusal` is set aside: it is kept,
+but holds up no other.
+
+`jobyard_spool_behind_broker` names the namespaces whose waiting rows come after jobs that went by
+the broker. It is in the file because the next sender may be another process.
 """
 
 import contextlib
@@ -11,7 +14,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import json
@@ -25,8 +28,13 @@ CREATE TABLE IF NOT EXISTS jobyard_spool (
     seq INTEGER PRIMARY KEY AUTOINCREMENT, namespace TEXT NOT NULL, refusal TEXT, tree BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS jobyard_spool_order ON jobyard_spool (namespace, refusal, seq);
+CREATE TABLE IF NOT EXISTS jobyard_spool_behind_broker (namespace TEXT PRIMARY KEY);
 """
 _WAITING = "FROM jobyard_spool WHERE namespace = ? AND refusal IS NULL"
+_APPEND = "INSERT INTO jobyard_spool (namespace, tree) VALUES (?, ?)"
+_BEHIND_BROKER = "FROM jobyard_spool_behind_broker WHERE namespace = ?"
+_MARK_BEHIND_BROKER = "INSERT OR IGNORE INTO jobyard_spool_behind_broker VALUES (?)"
+_UNMARK_IF_EMPTY = f"DELETE {_BEHIND_BROKER} AND NOT EXISTS (SELECT 1 {_WAITING})"
 _LOCK_PAUSE = 0.002
 
 _decode = json.Decoder(Tree).decode
@@ -51,9 +59,17 @@ class Spool:
         """How many jobs each namespace has in the file."""
         return dict(self._query("SELECT namespace, count(*) FROM jobyard_spool GROUP BY 1"))
 
-    def append(self, trees: Sequence[Tree]) -> None:
+    def append(self, trees: Sequence[Tree], *, behind_broker: bool = False) -> None:
         rows = [(self._namespace, json.encode(tree)) for tree in trees]
-        self._write("INSERT INTO jobyard_spool (namespace, tree) VALUES (?, ?)", rows)
+        marks = [(self._namespace,)] if behind_broker else []
+        self._write({_APPEND: rows, _MARK_BEHIND_BROKER: marks})
+
+    def is_behind_broker(self) -> bool:
+        return bool(self._query(f"SELECT 1 {_BEHIND_BROKER}", self._namespace))
+
+    def mark_behind_broker(self) -> None:
+        """It holds until no job is waiting."""
+        self._write({_MARK_BEHIND_BROKER: [(self._namespace,)]})
 
     def send_oldest(self, send: Callable[[Tree], object]) -> tuple[int, list[str]]:
         """Pass on one batch. Returns how many jobs went, and the refusals of those set aside."""
@@ -62,17 +78,23 @@ class Spool:
             return 0, []
         trees = [_decode(text) for _, text in rows]
         refusals = send_sorting_out(trees, send)
-        if refusals:
-            marks = [(reason, rows[index][0]) for index, reason in refusals.items()]
-            self._write("UPDATE jobyard_spool SET refusal = ? WHERE seq = ?", marks)
-        self._write(f"DELETE {_WAITING} AND seq <= ?", [(self._namespace, rows[-1][0])])
+        refused = [(reason, rows[index][0]) for index, reason in refusals.items()]
+        # One by one, not as a range: `restore_refused` may have put an older row back meanwhile.
+        sent = [(seq,) for index, (seq, _) in enumerate(rows) if index not in refusals]
+        self._write(
+            {
+                "UPDATE jobyard_spool SET refusal = ? WHERE seq = ?": refused,
+                "DELETE FROM jobyard_spool WHERE seq = ?": sent,
+                _UNMARK_IF_EMPTY: [(self._namespace, self._namespace)],
+            }
+        )
         told = [f"job {trees[index][0].id}: {reason}" for index, reason in refusals.items()]
-        return len(rows) - len(refusals), told
+        return len(sent), told
 
     def restore_refused(self) -> None:
         """Put what was set aside back in line."""
         sql = "UPDATE jobyard_spool SET refusal = NULL WHERE namespace = ? AND refusal IS NOT NULL"
-        self._write(sql, [(self._namespace,)])
+        self._write({sql: [(self._namespace,)]})
 
     @contextlib.contextmanager
     def turn_to_send(self, deadline: float) -> Iterator[bool]:
@@ -108,11 +130,14 @@ class Spool:
     def _query(self, sql: str, *parameters: object) -> list[Any]:
         return self._file.run(lambda connection: connection.execute(sql, parameters).fetchall())
 
-    def _write(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+    def _write(self, statements: Mapping[str, Sequence[Sequence[object]]]) -> None:
+        """Each statement once for each of its rows, all in one transaction."""
+
         def transact(connection: sqlite3.Connection) -> None:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                connection.executemany(sql, rows)
+                for sql, rows in statements.items():
+                    connection.executemany(sql, rows)
 
         self._file.run(transact)
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import threading
+import time
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,8 @@ from jobyard.model.planning import Tasks
 from jobyard.model.records import NewJob
 from jobyard.model.states import Kind
 from jobyard.stores.contract import Store
+
+_LANDING = 2
 
 
 class Broker:
@@ -56,10 +59,18 @@ class Broker:
         queues = self.layout.lazy if first and first.priority < 0 else self.layout.ordinary
         return queues[0 if in_order else next(self._turns) % len(queues)]
 
-    def take_last_sent(self) -> list[str]:
-        """The id of the latest job in each queue, of those sent since this was last asked."""
-        sent, self._last_sent = self._last_sent, {}
-        return list(sent.values())
+    @property
+    def has_sent_ahead(self) -> bool:
+        """Whether a job that went straight to the store might overtake one that was sent here."""
+        return bool(self._last_sent)
+
+    def let_land(self, store: Store) -> None:
+        """Give workers a moment to store the latest job that was sent to each queue."""
+        sent, deadline = self._last_sent.copy(), time.monotonic() + _LANDING
+        while len(store.get([*sent.values()])) < len(sent) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if sent == self._last_sent:
+            self._last_sent = {}
 
     def notify(self, jobs: Sequence[NewJob]) -> None:
         if jobs:
