@@ -1,6 +1,7 @@
 """What the tests map over their inputs. Files that they use are in the current folder."""
 
 import asyncio
+import functools
 import os
 import signal
 import sys
@@ -34,6 +35,22 @@ async def async_square(n: int) -> int:
 @App("memory://").task
 async def task_square(n: int) -> int:
     return n * n
+
+
+def power(n: "int", exponent: int) -> int:
+    return n**exponent
+
+
+partial_square = functools.partial(power, exponent=2)
+partial_cube = functools.partial(power, exponent=3)
+
+
+class Squarer:
+    async def __call__(self, n: int) -> int:
+        return n * n
+
+
+object_square = Squarer()
 
 
 def halve(x: float) -> float:

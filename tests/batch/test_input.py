@@ -47,6 +47,23 @@ def test_a_file_that_changes_under_the_run_is_an_error(tmp_path):
             list(source)
 
 
+def test_no_line_of_a_changed_file_is_taken(tmp_path):
+    path = tmp_path / "in.txt"
+    path.write_text("old\n" * 100_000)
+    taken = set()
+    with contextlib.closing(Source(Location(str(path)))) as source:
+        next(iter(source))
+        path.write_text("new\n" * 100_001)
+        with pytest.raises(FileError, match="changed while"):
+            taken.update(text for _, _, text in source)
+    assert taken == {"old"}
+
+
+@pytest.mark.parametrize("function", ["partial_square", "object_square"])
+def test_a_partial_or_a_callable_object_keeps_its_annotations(mapper, function):
+    mapper.check_squares(mapper.run(function, "-n", 1, stdin=b"0\n1\n2"), 3)
+
+
 @pytest.mark.parametrize(
     ("function", "lines", "results"),
     [

@@ -112,6 +112,11 @@ def test_a_changed_input_function_or_shard_is_refused(mapper):
     assert Path("out").read_bytes() == before
 
 
+def test_two_partials_of_one_function_are_told_apart(mapper):
+    mapper.run("partial_square", "-o", "out", stdin=b"2")
+    assert "different function" in mapper.refused("partial_cube", "-o", "out", stdin=b"2")
+
+
 @either_output
 def test_an_output_from_elsewhere_is_kept_until_restart(mapper, output):
     mapper.numbers(3)

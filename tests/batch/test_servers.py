@@ -4,11 +4,13 @@ import gzip
 import json
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 import fsspec
@@ -16,7 +18,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import Server, free_port, missing
-from tests.support.waiting import wait_until
+from tests.support.proxy import Proxy
+from tests.support.waiting import DEADLINE, wait_until
 
 pytestmark = pytest.mark.xdist_group("batch-servers")
 
@@ -116,6 +119,31 @@ def test_an_object_from_elsewhere_is_kept_and_its_keys_are_not_shown(mapper, s3,
     assert "no bucket 'absent'" in mapper.refused("square", "-o", f"s3://absent/out{query}")
     mapper.run("square", "-o", f"s3://bucket/out{query}", "--restart", stdin=b"0\n1")
     mapper.check_squares(mapper.parse(s3.cat_file("bucket/out")), 2)
+
+
+def test_ctrl_c_ends_an_upload_that_hangs_and_the_next_run_does_it(mapper, s3, moto):
+    uploading = threading.Event()
+    with Proxy(urlsplit(moto).port) as proxy:
+
+        def stall_the_upload(request):
+            if request.startswith(b"PUT /bucket/out"):
+                proxy.stall()
+                uploading.set()
+            return False
+
+        mapper.env["AWS_ENDPOINT_URL"] = proxy.url(moto)
+        mapper.numbers(3)
+        command = ("logged", "-i", "in.txt", "-o", "s3://bucket/out", "-n", 1)
+        proxy.drop_reply(when=stall_the_upload)
+        process = mapper.start(*command)
+        assert uploading.wait(DEADLINE)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(DEADLINE) == 130
+        assert b"run the same command to carry on" in process.stderr.read()
+        proxy.heal()
+        mapper.run(*command)
+    assert mapper.calls() == [0, 1, 2]
+    mapper.check_squares(mapper.parse(s3.cat_file("bucket/out")), 3)
 
 
 def test_input_over_http(mapper, site):

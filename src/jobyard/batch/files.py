@@ -12,7 +12,7 @@ from msgspec import Struct, json
 from jobyard.batch import status
 from jobyard.batch.arguments import item_parameter, object_reader, text_reader
 from jobyard.batch.engine import Engine
-from jobyard.batch.function import Options, code_digest, load_function, name_of
+from jobyard.batch.function import Options, code_digest, full_name, load_function
 from jobyard.batch.locations import Location
 from jobyard.batch.output import Run, output_for
 from jobyard.batch.records import new_run_id
@@ -70,7 +70,7 @@ class FileRun:
         else:
             parameter = item_parameter(function, "give named arguments as JSON Lines, with --jsonl")
             self._read = text_reader(self.engine.signature, parameter)
-        name = name_of(function)
+        name = full_name(target)
         self._reporters: list[status.Reporter] = []
         if pushgateway:
             self._reporters.append(status.Pushgateway(pushgateway, name, shard))
@@ -117,7 +117,7 @@ class FileRun:
         return Counts(output.succeeded, output.failed, total, seen.is_all)
 
     def run(self) -> bool:
-        """Returns whether it got to the end, which `engine.stop` prevents."""
+        """Returns whether it got to the end, which `engine.stop` prevents. If so, call `finish`."""
         engine, output = self.engine, self.output
         writing = partial(output.location.explaining, "write")
         with contextlib.closing(engine.start(output.run.id)):
@@ -127,11 +127,12 @@ class FileRun:
                 with writing():
                     output.write(lines, failed, self._source.taken)
             # Ctrl-C also ends the program that feeds a pipe, which looks like the end of input.
-            is_complete = engine.is_complete and not engine.is_stopping
-        if is_complete:
-            with writing():
-                output.finish(self._source.seen)
-        return is_complete
+            return engine.is_complete and not engine.is_stopping
+
+    def finish(self) -> None:
+        """Compress and upload the output. If this is interrupted, the next run does it again."""
+        with self.output.location.explaining("write"):
+            self.output.finish(self._source.seen)
 
     def _feed(self) -> None:
         engine, read, is_needed = self.engine, self._read, self.output.is_needed

@@ -8,9 +8,9 @@ import math
 import sys
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from msgspec import Struct, json
+from msgspec import Raw, Struct, json
 
 from jobyard.app import App
 from jobyard.batch.records import Record, index_of, now
@@ -18,6 +18,8 @@ from jobyard.client.context import current
 from jobyard.client.task import Task
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.limits import Limits
+from jobyard.model.signature import Signature
+from jobyard.model.specs import Spec
 from jobyard.worker.loading import attribute_of, import_source
 
 Function = Callable[..., Any]
@@ -52,6 +54,12 @@ def load_function(target: str) -> Function:
     return function
 
 
+def full_name(target: str) -> str:
+    """As the user named it, since closures and partials share the name of their code."""
+    source, _, name = target.rpartition(":")
+    return f"{import_source(source).__name__}.{name}"[-200:]
+
+
 def target_of(function: Function) -> str | None:
     """How another process can load the function, if it can."""
     name = getattr(function, "__qualname__", "")
@@ -75,7 +83,7 @@ def name_of(function: Function) -> str:
 def code_digest(function: Function) -> str:
     """Changes with the function's own code, but not with its comments or layout."""
     try:
-        code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
+        code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(_code_of(function)))))
     except (OSError, TypeError, SyntaxError):
         return ""
     return hashlib.sha256(code.encode()).hexdigest()[:16]
@@ -99,8 +107,26 @@ def build_app(function: Function, options: Options) -> App:
 
 
 def is_async(function: Function) -> bool:
-    plain = inspect.unwrap(function) if isinstance(function, Task) else function
-    return inspect.iscoroutinefunction(plain)
+    return inspect.iscoroutinefunction(_code_of(function))
+
+
+def _code_of(function: Function) -> Function:
+    """The `def` behind a task, a partial or a callable object."""
+    if isinstance(function, Task):
+        return _code_of(inspect.unwrap(function))
+    if isinstance(function, functools.partial):
+        return _code_of(function.func)
+    if hasattr(function, "__qualname__") or hasattr(function, "__wrapped__"):
+        return function
+    return type(function).__call__
+
+
+def result_decoder(function: Function) -> Callable[[Raw], Any]:
+    """Brings a result back as the function's annotation describes it."""
+    code = _code_of(function)
+    if "return" not in getattr(code, "__annotations__", {}):
+        return json.decode
+    return Signature(name_of(function), code, Spec).decode_result
 
 
 def _recording(function: Function) -> Function:
@@ -108,10 +134,11 @@ def _recording(function: Function) -> Function:
 
     The job's result is then the line of output, and the supervisor has nothing to format.
     """
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    code = _code_of(function)
+    if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
         raise ConfigurationError(f"{name_of(function)} is a generator; have it return a list")
     try:
-        inspect.signature(function)
+        signature = inspect.signature(function)
     except ValueError:
         raise ConfigurationError(
             f"{name_of(function)} does not say what it takes; call it from a function of your own"
@@ -123,10 +150,11 @@ def _recording(function: Function) -> Function:
     async def acall(*args: Any, **kwargs: Any) -> Record:
         return _record(now(), await function(*args, **kwargs))
 
-    task = functools.update_wrapper(acall if is_async(function) else call, function, updated=())
-    hints = getattr(function, "__annotations__", {})
-    task.__annotations__ = {name: hint for name, hint in hints.items() if name != "return"}
-    return task
+    task: Any = functools.update_wrapper(acall if is_async(function) else call, code, updated=())
+    task.__signature__ = signature
+    parameters = signature.parameters.values()
+    task.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    return cast(Function, task)
 
 
 def _record(started_at: int, result: Any) -> Record:

@@ -8,12 +8,10 @@ from msgspec import Raw, Struct, json
 
 from jobyard.batch.arguments import item_parameter
 from jobyard.batch.engine import Engine
-from jobyard.batch.function import Options, is_async, name_of, target_of
+from jobyard.batch.function import Options, is_async, name_of, result_decoder, target_of
 from jobyard.batch.records import new_run_id
 from jobyard.model import codec
 from jobyard.model.errors import ConfigurationError, InvalidJob, JobFailed
-from jobyard.model.signature import Signature
-from jobyard.model.specs import Spec
 from jobyard.model.times import Duration, seconds
 
 Item = TypeVar("Item")
@@ -79,14 +77,7 @@ def map(
         )
     engine = Engine(function, target, options)
     parameter = item_parameter(function, "give the others defaults")
-    decode = (
-        Signature(name_of(function), function, Spec).decode_result if _hinted(function) else None
-    )
-    return _Mapping(engine, parameter, decode or json.decode, ordered).results(iter(items))
-
-
-def _hinted(function: Callable[..., Any]) -> bool:
-    return "return" in getattr(function, "__annotations__", {})
+    return _Mapping(engine, parameter, result_decoder(function), ordered).results(iter(items))
 
 
 class _Mapping:

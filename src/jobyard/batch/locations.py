@@ -25,6 +25,24 @@ class FileError(JobyardError):
     """An input or output that could not be read or written."""
 
 
+class _SteadyFile(io.FileIO):
+    """Gives no byte that was written after it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._opened_as = self._version()
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def readinto(self, buffer: Any) -> int | None:
+        count = super().readinto(buffer)
+        if self._version() != self._opened_as:
+            raise OSError("it changed while it was being read")
+        return count
+
+
 class Location:
     def __init__(self, text: str) -> None:
         match = _URL.match(text)
@@ -83,8 +101,10 @@ class Location:
 
     def open(self) -> IO[bytes]:
         """The stored bytes. A URL is copied to a temporary file: no connection lasts a long run."""
-        if not self.is_remote:
+        if self.is_stream:
             return open(0 if self.is_standard else self.path, "rb", closefd=not self.is_standard)
+        if not self.is_remote:
+            return io.BufferedReader(_SteadyFile(self.path))
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         if self.scheme == "s3":
             with self._filesystem.open(self.address, "rb") as remote:

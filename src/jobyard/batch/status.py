@@ -13,7 +13,7 @@ from msgspec import json
 
 from jobyard.batch.locations import FileError, Location
 from jobyard.batch.source import Shard
-from jobyard.model.errors import ConfigurationError, missing_extra
+from jobyard.model.errors import ConfigurationError
 from jobyard.worker.logs import log
 
 EVERY = 5
@@ -74,10 +74,8 @@ def append_status(location: Location, counts: Counts) -> None:
 
 class Pushgateway:
     def __init__(self, url: str, job: str, shard: Shard) -> None:
-        try:
-            from prometheus_client import CollectorRegistry, Gauge, exposition
-        except ImportError:
-            raise missing_extra("metrics", "--pushgateway") from None
+        from prometheus_client import CollectorRegistry, Gauge, exposition  # Slow to import.
+
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

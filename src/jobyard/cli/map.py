@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -133,14 +133,27 @@ def _carry_out(run: FileRun) -> int:
 
     def stop(number: int, _: object) -> None:
         run.engine.stop(0 if signals else _GRACE)
+        if signals:  # A third ends the process, even if it is blocked writing to a pipe.
+            _on_signals(signal.SIG_DFL)
         signals.append(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    def interrupt(number: int, _: object) -> None:
+        _on_signals(signal.SIG_DFL)
+        signals.append(number)
+        raise KeyboardInterrupt
+
+    _on_signals(stop)
     gc.freeze()
     has_bar = sys.stderr.isatty() and not run.output.is_terminal  # It would garble the results.
     with _progress_bar(run) if has_bar else contextlib.nullcontext():
         is_complete = run.run()
+        try:
+            _on_signals(interrupt)
+            if is_complete := is_complete and not signals:
+                run.finish()
+            _on_signals(signal.SIG_DFL)
+        except KeyboardInterrupt:
+            is_complete = False
     counts = run.counts()
     _say(_summary(before, counts, time.monotonic() - began))
     for place, line in enumerate(run.engine.first_failure):
@@ -151,6 +164,11 @@ def _carry_out(run: FileRun) -> int:
     if counts.failed and run.output.can_resume:
         _say("add --retry-failed to run the failed items again")
     return 1 if counts.failed else 0
+
+
+def _on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
 def _summary(before: Counts, counts: Counts, seconds: float) -> str:
