@@ -163,11 +163,12 @@ def test_a_pipeline_is_in_progress_from_its_first_step_until_a_failure(api, word
     assert reasons == [None, "no use", "cancelled"]
 
 
-def test_a_pipelines_time_shows_on_its_first_job_only(api):
-    at = "2099-01-01T00:00:00Z"
+@pytest.mark.parametrize("at", ["2099-01-01T00:00:00Z", "2020-01-01T00:00:00Z"])
+def test_a_pipelines_time_shows_on_its_first_job_only(api, at):
     line = pipeline(api, step("echo"), step("echo", run_at="2098-01-01T00:00:00Z"), run_at=at)
     path = f"/api/pipelines/{line['id']}"
-    assert (api.read(path)["status"], api.read(path)["run_at"]) == ("PENDING", at)
+    found = api.read(path, wait=0 if at > "2099" else 60)
+    assert (found["status"], found["run_at"]) == ("PENDING" if at > "2099" else "COMPLETED", at)
     for jobs in (line["jobs"], api.read(f"{path}/jobs")["jobs"]):
         assert [job.get("run_at") for job in jobs] == [at, None]
 

@@ -141,8 +141,13 @@ def _add_options(service: Service, view: JobView, options: StoredOptions) -> Non
     if options.meta:
         view.meta = meta = options.meta
         view.use_previous_results = meta.get(USE_PREVIOUS) == "true"
-        with contextlib.suppress(KeyError, InvalidJob):
-            view.run_at = parse_time(RUN_AT, meta[RUN_AT])
+        view.run_at = _sent_run_at(options)
+
+
+def _sent_run_at(options: StoredOptions) -> datetime | None:
+    with contextlib.suppress(KeyError, InvalidJob):
+        return parse_time(RUN_AT, (options.meta or {})[RUN_AT])
+    return None
 
 
 def views_of(service: Service, records: list[Record]) -> list[JobView]:
@@ -227,8 +232,7 @@ def _add_pipelines(service: Service, records: list[Record], views: list[JobView]
             continue
         view.pipeline_id, after = flow.id, record.position + 1
         if record.position == 0 and view.run_at is None:
-            sent = (stored_options(flow.options).meta or {}).get(RUN_AT)
-            view.run_at = optional_datetime(flow.due_at) if sent else None
+            view.run_at = _sent_run_at(stored_options(flow.options))
         if after < flow.size:
             view.next_job_id = ids.get((flow.id, after)) or next(
                 (step.id for step in store.children(flow.id, after, 1)), None
