@@ -124,6 +124,28 @@ def test_a_cancelled_job_runs_until_its_worker_has_stopped_it(api, word):
     assert (read(api, job)["state"], api.report("heartbeat", held)) == ("cancelled", "lost")
 
 
+def test_a_job_is_taken_from_a_worker_that_ignores_its_cancel(anywhere, monkeypatch):
+    monkeypatch.setattr(work, "_PATIENCE", 50_000)
+    api = anywhere
+    job, behind = (api.create("t", queue="far", group="g", timeout=None) for _ in range(2))
+    [held] = api.claim("far", wait=60)
+    api.ok("POST", f"/api/jobs/{job['id']}/cancel")
+    assert api.report("heartbeat", held) == "cancelled"
+    wait_until(lambda: api.report("heartbeat", held) == "lost")
+    assert (read(api, job)["state"], api.report("complete", held)) == ("cancelled", "lost")
+    assert api.claim("far", wait=60)[0]["id"] == behind["id"]
+
+
+@pytest.mark.stores("sqlite")
+def test_an_app_that_was_shut_down_can_be_started_again(app):
+    service = create_app(app, auth=False)
+    for _ in range(2):
+        with InProcess(service) as api:
+            job = api.create("t", queue="far", delay=0.05)
+            assert api.report("complete", api.claim("far", wait=60)[0]) == "ok"
+            assert api.ended(job)["state"] == "completed"
+
+
 @shared
 def test_a_timeout_spends_an_attempt_even_if_the_worker_ignores_it(api, word):
     job = api.create("t", queue=word, timeout=0.01, max_attempts=2, backoff=0)

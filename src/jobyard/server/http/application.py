@@ -40,8 +40,12 @@ class Application:
         )
 
     def close(self) -> None:
-        """End long polls and background work. Where it is mounted, call this at shutdown."""
+        """End long polls and background work, until it is next used.
+
+        Where it is mounted, call this at shutdown.
+        """
         self.service.close()
+        self.service.open()
 
     async def __call__(
         self,

@@ -1,19 +1,41 @@
 """Leases as remote workers hold them. One carries all that any service needs to settle its job."""
 
 import base64
+import threading
 import zlib
+from collections import OrderedDict
 
 from msgspec import UNSET, Struct, json, structs
 
 from jobyard.model.errors import InvalidJob
 from jobyard.model.policy import stored_options
 from jobyard.model.records import Claimed
+from jobyard.model.times import MINUTE
+
+_REMEMBERED = 5 * MINUTE
 
 
 class Lease(Struct, array_like=True):
     job: Claimed
     claimed_at: int
     """On the store's clock."""
+
+
+class CancelNotices:
+    """When this service first told each run that it is cancelled, which a store does not keep.
+
+    Another service counts from its own first notice, so a run is taken later, never earlier.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._told_at: OrderedDict[tuple[int, str], int] = OrderedDict()
+
+    def age(self, job: Claimed, now: int) -> int:
+        with self._lock:
+            while self._told_at and next(iter(self._told_at.values())) < now - _REMEMBERED:
+                self._told_at.popitem(last=False)
+            return now - self._told_at.setdefault((job.key, job.token), now)
 
 
 def seal(job: Claimed, now: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from jobyard.app import App
 from jobyard.server.operations.dispatcher import Dispatcher
+from jobyard.server.operations.leases import CancelNotices
 from jobyard.server.operations.lookout import Lookout
 from jobyard.server.operations.planner import Planner
 
@@ -24,9 +25,14 @@ class Service:
         self.timeout_unit = timeout_unit
         """The seconds in one unit of a job's `timeout`, in requests and answers."""
         self.planner = Planner(app, timeout_unit)
-        self.dispatcher = Dispatcher(app)
-        self.lookout = Lookout(app)
+        self.cancels = CancelNotices()
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="jobyard-service")
+        self.open()
+
+    def open(self) -> None:
+        """Take long polls, also after `close`. No thread starts before one comes."""
+        self.dispatcher = Dispatcher(self.app)
+        self.lookout = Lookout(self.app)
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
         """Make a blocking call."""

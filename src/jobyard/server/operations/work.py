@@ -22,8 +22,9 @@ from jobyard.worker.queues import ServedQueues
 
 MOST_JOBS = 1000
 
-_PATIENCE = 5 * SECOND
-"""How long a job may outstay its timeout before it is taken from its worker."""
+_PATIENCE = 4 * SECOND
+"""How long a job may outstay its timeout or its cancel before it is taken from its worker. With
+a heartbeat's wait on either side, that makes the promised 5 s."""
 
 Status = Literal["held", "cancelled", "timed_out", "lost"]
 Receipt = Literal["ok", "lost", "invalid"]
@@ -101,11 +102,12 @@ async def claim(service: Service, body: Asking) -> Assignments:
     poll = Poll(
         body.worker, ServedQueues(service.app, body.queues).patterns, body.max_jobs, body.wait
     )
+    dispatcher = service.dispatcher
     try:
-        claimed = await service.dispatcher.claim(poll)
+        claimed = await dispatcher.claim(poll)
         jobs = await service.run(_assignments, service, claimed) if claimed.jobs else []
     except BaseException:
-        service.dispatcher.withdraw(poll)
+        dispatcher.withdraw(poll)
         raise
     lease = service.app.settings.lease
     return Assignments(jobs, min(0.5, lease / 4), lease)
@@ -168,7 +170,10 @@ def heartbeat(service: Service, body: Reports[Beat]) -> Standings:
     for lease, standing in zip(leases, standings, strict=True):
         policy = app.policy_of(lease.job)
         overdue = now - lease.claimed_at - micros(policy.timeout) if policy.timeout else -1
-        if standing is not Standing.LOST and overdue > _PATIENCE:
+        if standing is Standing.CANCELLED and service.cancels.age(lease.job, now) >= _PATIENCE:
+            taken.append(outcomes.cancelled(lease.job))
+            statuses.append("lost")
+        elif standing is Standing.HELD and overdue > _PATIENCE:
             taken.append(outcomes.timed_out(lease.job, policy))
             statuses.append("lost")
         elif standing is Standing.HELD and overdue >= 0:
@@ -177,6 +182,7 @@ def heartbeat(service: Service, body: Reports[Beat]) -> Standings:
             statuses.append(standing.value)
     if taken:
         app.store.settle(taken)
+        service.dispatcher.wake()
     return Standings(statuses)
 
 
