@@ -257,14 +257,28 @@ def test_a_server_that_is_no_replica_set_is_refused_with_the_cure(store_name):
             assert client.jobs.list_collection_names() == []
 
 
+def test_a_connection_made_before_the_server_was_ready_is_not_kept(store_name):
+    with (
+        running(store_name, initiate=False) as backend,
+        contextlib.closing(App(backend.url_for("jobyard"))) as app,
+    ):
+        with pytest.raises(StoreUnavailable):
+            app.enqueue(JOB)
+        backend.initiate()
+
+        def enqueue():
+            with contextlib.suppress(StoreUnavailable):
+                return app.enqueue(JOB)
+
+        assert wait_until(enqueue).info().state == "ready"
+
+
 @pytest.mark.timeout(400)
 def test_a_failover_loses_nothing_and_the_worker_follows(store_name, namespace, tmp_path):
     with contextlib.ExitStack() as stack:
         members = [stack.enter_context(running(store_name, initiate=False)) for _ in range(3)]
         hosts = [f"127.0.0.1:{member.port}" for member in members]
-        config = {"_id": "rs", "members": [{"_id": n, "host": h} for n, h in enumerate(hosts)]}
-        with members[0].client() as client:
-            client.admin.command("replSetInitiate", config)
+        members[0].initiate(*members[1:])
         url = f"mongodb://{','.join(hosts)}/jobs?replicaSet=rs"
         client = stack.enter_context(MongoClient(url, serverSelectionTimeoutMS=120_000))
         client.jobs.probe.with_options(write_concern=WriteConcern(w=3)).insert_one({})

@@ -26,12 +26,12 @@ def mongod():
 class Backend:
     """A replica set of one member. Without `initiate` it waits to be made part of a larger one."""
 
-    def __init__(self, folder, replica_set=True, initiate=True, flags=()):
+    def __init__(self, folder, replica_set=True, initiate=True):
         self.port = free_port()
         self._must_lead = replica_set and initiate
         self._is_new = True
         command = [*mongod(), "--dbpath", str(folder), "--bind_ip", "127.0.0.1"]
-        command += ["--port", str(self.port), "--nounixsocket", "--quiet", *flags]
+        command += ["--port", str(self.port), "--nounixsocket", "--quiet"]
         command += ["--wiredTigerCacheSizeGB", "1", "--slowms", "10000"]
         command += ["--setParameter", "diagnosticDataCollectionEnabled=false"]
         if replica_set:
@@ -49,12 +49,17 @@ class Backend:
         self.server.start()
         if not self._must_lead:
             return
+        if self._is_new:
+            self.initiate()
         with self.client() as client:
-            if self._is_new:
-                self._is_new = False
-                members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
-                client.admin.command("replSetInitiate", {"_id": "rs", "members": members})
             wait_until(lambda: client.admin.command("hello")["isWritablePrimary"], deadline=120)
+
+    def initiate(self, *others):
+        self._is_new = False
+        ports = [member.port for member in (self, *others)]
+        members = [{"_id": n, "host": f"127.0.0.1:{port}"} for n, port in enumerate(ports)]
+        with self.client() as client:
+            client.admin.command("replSetInitiate", {"_id": "rs", "members": members})
 
     def stop(self):
         self.server.kill()

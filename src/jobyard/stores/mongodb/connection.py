@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 from typing import TypeVar
 
 import pymongo
@@ -25,6 +25,7 @@ COMMAND_DEADLINE = CALL_DEADLINE - PARTING
 LONG_COMMAND_DEADLINE = 45
 """For a command that has much to do. The driver's monitor breaks it off if the server stops
 answering, within about `CALL_DEADLINE`."""
+_RETRY_PAUSE = 0.05
 
 _NOT_ALLOWED = {13, 18}  # Unauthorized, AuthenticationFailed
 
@@ -57,8 +58,7 @@ _SETTINGS: Document = {
 class Connection:
     def __init__(self, url: str, namespace: str) -> None:
         scheme, _, rest = url.partition("://")
-        self._uses_dns = scheme.lower() == "mongodb+srv"
-        self._url = f"mongodb{'+srv' if self._uses_dns else ''}://{rest}"
+        self._url = f"mongodb{'+srv' if scheme.lower().endswith('+srv') else ''}://{rest}"
         self._location = redacted(url)
         self._namespace = namespace
         self.app_name = f"jobyard:{namespace}"
@@ -83,8 +83,13 @@ class Connection:
                     unknown = error.has_error_label("UnknownTransactionCommitResult")
                     if unknown or error.timeout or monotonic() >= give_up_at:
                         raise
+                    sleep(_RETRY_PAUSE if broken else 0)
                     broken = True
         except errors.PyMongoError as error:
+            if isinstance(error, errors.ConfigurationError):
+                # The driver's word for a failed DNS look-up, and for a connection made while the
+                # server was starting, which it would keep although it can have no sessions.
+                self.close()
             raise self._translated(error) from error
 
     def _prepare(self, collections: Collections) -> None:
@@ -111,9 +116,7 @@ class Connection:
 
     def _translated(self, error: errors.PyMongoError) -> JobyardError:
         text = str(error).partition(", full error:")[0].partition(", Topology Description:")[0]
-        refused = isinstance(error, errors.OperationFailure) and error.code in _NOT_ALLOWED
-        # The driver reports a failed DNS look-up as a fault of configuration, but it may pass.
-        if refused or (isinstance(error, errors.ConfigurationError) and not self._uses_dns):
+        if isinstance(error, errors.OperationFailure) and error.code in _NOT_ALLOWED:
             return ConfigurationError(f"{self._location} cannot be used: {text}")
         return StoreUnavailable(f"{self._location} is unavailable: {text}")
 
