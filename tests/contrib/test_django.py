@@ -112,6 +112,7 @@ def test_a_misspelt_setting_is_named(project):
             {"sslmode": "require"},
         ),
         ("postgresql", "/run/pg", {}, [("", "")], {"host": "/run/pg", "port": "99"}),
+        ("postgresql", None, {}, [("", "99")], {}),  # As os.environ.get gives it.
         ("postgresql", "db", {"assume_role": "app"}, [("db", "99")], {"options": "-c role=app"}),
         (
             "mysql",

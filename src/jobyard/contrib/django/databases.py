@@ -36,7 +36,7 @@ def _postgresql(database: Mapping[str, Any]) -> str:
     options = {k: v for k, v in database["OPTIONS"].items() if k not in _NOT_LIBPQ}
     if role := database["OPTIONS"].get("assume_role"):
         options["options"] = f"{options.get('options', '')} -c role={role}".strip()
-    host, port = database["HOST"], database["PORT"]
+    host, port = database["HOST"] or "", database["PORT"]
     if host.startswith(("/", "@")) or "," in host:  # A socket, or several hosts.
         options, host, port = options | {"host": host, "port": port}, "", ""
     return _url("postgresql", database, host, port, options)
