@@ -181,3 +181,16 @@ def test_steering(rpc, word):
     assert rpc("AckCounter", key=word, child_id="a") == {"remaining": "1"}
     assert "add" in json.loads(rpc("ListTasks")["schemas_json"])
     assert rpc("ListWorkers")["workers"][0]["pid"] and rpc("ListSchedules") == {}
+
+
+def test_arguments_that_a_struct_cannot_hold_spoil_no_list(api, rpc):
+    def nested(depth):
+        return {"value": nested(depth - 1) if depth else 1}
+
+    sent = [nested(31), nested(32), {"value": 10**400}]
+    steps = [{"task_name": "echo", "task_params": params} for params in sent]
+    line = api.create(None, pipeline=steps, delay=999)
+    jobs = rpc("pipeline.Pipeline/GetPipelineJobs", id=line["id"])["jobs"]
+    assert [job.get("task_params") for job in jobs] == [sent[0], None, None]
+    with pytest.raises(grpc.RpcError, match="task_params holds a number too large"):
+        rpc("job.Job/Get", id=jobs[2]["id"])

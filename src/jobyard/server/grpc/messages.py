@@ -1,5 +1,6 @@
 """Between protobuf messages and the operations' own types, field by field of the same name."""
 
+import sys
 from typing import Any
 
 from google.protobuf import json_format
@@ -8,10 +9,13 @@ from msgspec import UNSET, Raw, json
 
 from jobyard.model.errors import InvalidJob
 from jobyard.model.requests import decode
+from jobyard.server.errors import Refusal
 from jobyard.server.operations.views import Status
 
 _JSON = "_json"
 _DEEPEST = 1000
+_READABLE_DEPTH = 32
+"""Most protobuf parsers stop at 100 messages, and each level of an object takes three."""
 _LARGEST_INT32 = 2**31 - 1
 
 
@@ -67,7 +71,7 @@ def _with_ints(value: Any) -> Any:
     return value
 
 
-def fill(message: Any, source: object) -> None:
+def fill(message: Any, source: object, *, is_listed: bool = False) -> None:
     for field in message.DESCRIPTOR.fields:
         name = field.name
         value = getattr(source, name.removesuffix(_JSON), None)
@@ -83,16 +87,32 @@ def fill(message: Any, source: object) -> None:
             setattr(message, name, _scalar(field, value))
         elif field.is_repeated:
             for item in value:
-                fill(getattr(message, name).add(), item)
+                fill(getattr(message, name).add(), item, is_listed=True)
+        elif isinstance(value, Raw):
+            _fill_json(getattr(message, name), name, json.decode(value), is_listed)
         else:
             _fill_part(getattr(message, name), value)
 
 
+def _fill_json(part: Any, name: str, value: Any, is_listed: bool) -> None:
+    """In a list, a value that clients could not read is left out, or it would spoil the rest."""
+    if _fits(value, _READABLE_DEPTH if is_listed else _DEEPEST):
+        part.SetInParent()
+        json_format.ParseDict(value, part, max_recursion_depth=_DEEPEST)
+    elif not is_listed:
+        raise Refusal(500, f"{name} holds a number too large for a double; use jobyard.v1 or HTTP")
+
+
+def _fits(value: Any, depth: int) -> bool:
+    if isinstance(value, dict | list):
+        inner = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_fits(one, depth - 1) for one in inner)
+    return not isinstance(value, int) or abs(value) <= sys.float_info.max
+
+
 def _fill_part(part: Any, value: Any) -> None:
     part.SetInParent()
-    if isinstance(value, Raw):
-        json_format.ParseDict(json.decode(value), part, max_recursion_depth=_DEEPEST)
-    elif part.DESCRIPTOR.full_name == "google.protobuf.Timestamp":
+    if part.DESCRIPTOR.full_name == "google.protobuf.Timestamp":
         part.FromDatetime(value)
     else:
         fill(part, value)
