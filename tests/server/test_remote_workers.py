@@ -234,3 +234,11 @@ def test_idle_polls_share_their_looks_at_the_store(app, monkeypatch):
     with contextlib.closing(Service(app)) as service:
         assert not any(answer.jobs for answer in asyncio.run(idle(service))[:1000])
     assert calls["claim"] == 0 and 0 < calls["ready_queues"] + calls["get"] < 500
+
+
+@shared
+def test_a_spawned_job_stays_in_its_parents_trace(api, word):
+    trace = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "k=v"}
+    api.create("parent", queue=word, meta=trace | {"own": "x"})
+    api.report("complete", api.claim(word)[0], spawn={"task_name": "child", "queue": word})
+    assert api.claim(word, wait=60)[0]["meta"] == trace

@@ -38,8 +38,13 @@ class CancelNotices:
             return now - self._told_at.setdefault((job.key, job.token), now)
 
 
+def trace_of(job: Claimed) -> dict[str, str]:
+    meta = stored_options(job.options).meta or {}
+    return {name: meta[name] for name in ("traceparent", "tracestate") if name in meta}
+
+
 def seal(job: Claimed, now: int) -> str:
-    policy = structs.replace(stored_options(job.options), meta=UNSET)
+    policy = structs.replace(stored_options(job.options), meta=trace_of(job) or UNSET)
     slim = structs.replace(job, args="", options=job.options and json.encode(policy).decode())
     data = json.encode(Lease(slim, now))
     return base64.urlsafe_b64encode(_checksum(data) + data).decode()

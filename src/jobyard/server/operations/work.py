@@ -15,7 +15,7 @@ from jobyard.model.records import Claim, Claimed, Outcome, Standing
 from jobyard.model.requests import JobRequest, Seconds, to_spec
 from jobyard.model.times import SECOND, micros, seconds
 from jobyard.server.operations.dispatcher import Poll
-from jobyard.server.operations.leases import Lease, seal, unseal
+from jobyard.server.operations.leases import Lease, seal, trace_of, unseal
 from jobyard.server.operations.service import Service
 from jobyard.server.operations.views import ProgressView, Wait
 from jobyard.worker.queues import ServedQueues
@@ -196,7 +196,8 @@ def complete(service: Service, body: Reports[Completion]) -> Receipts:
                 return outcomes.completed(job, codec.encode(report.result, "result"))
             if report.result is not None:
                 raise InvalidJob("give result or spawn, not both")
-            spec = to_spec(report.spawn, tasks, timeout_unit=service.timeout_unit, path="spawn")
+            unit, trace = service.timeout_unit, trace_of(job)
+            spec = to_spec(report.spawn, tasks, timeout_unit=unit, meta=trace, path="spawn")
             return outcomes.delegated(job, plan_returned(spec, tasks, job.id))
         except InvalidJob as error:
             invalid.add(report.lease)
