@@ -53,7 +53,8 @@ def test_keys_become_settings_and_the_rest_are_named(load):
     assert (config.protocol, config.http_port, config.grpc_port) == ("grpc", 9090, 50051)
     assert (config.processes, config.capacity) == (4, 250)
     assert (config.timeout_unit, config.log_format) == (0.001, "json")
-    memory, idle = config.notices
+    memory, capacity, idle = config.notices
+    assert "250 unfinished jobs" in capacity
     assert "app's own store" in memory
     assert "scheduler.storage_polling_interval" in idle
     assert "workers" not in idle

@@ -101,6 +101,11 @@ def load(path: str | os.PathLike[str], secrets: Path = SECRETS) -> ValetConfig:
             notices.append(f"storage.redis.key_prefix makes the namespace {namespace!r}")
     if queue == "memory":
         capacity = file.number("job_queue.memory_job_queue.capacity", 2**31 - 1)
+        if capacity:
+            notices.append(
+                f"the default queue takes {capacity:,} unfinished jobs, counting those with a "
+                "run_at, which valet does not; a blank memory_job_queue.capacity is no limit"
+            )
     elif queue == "rabbitmq":
         broker = _url("RABBITMQ_URI", secrets, "amqp", "amqps")
         if name := file.text("job_queue.rabbitmq.queue_params.name"):
