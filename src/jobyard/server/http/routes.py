@@ -80,7 +80,8 @@ def _route(service: Service, access: Access, operation: Operation) -> HTTPRouteH
         if "body" in takes:
             arguments["body"] = decode(await read_body(request), takes["body"])
         call = operation(service, arguments)
-        waits = hasattr(arguments.get("body"), "wait") or getattr(arguments.get("query"), "wait", 0)
+        body, query = arguments.get("body"), arguments.get("query")
+        waits = hasattr(body, "wait") or getattr(query, "wait", 0) > 0
         return answer(await (_while_connected(request, call) if waits else call), operation.status)
 
     path = _typed(operation.path)

@@ -122,5 +122,6 @@ def ack_counter(service: Service, key: str, body: Child) -> Remaining:
 
 
 def _view(stats: QueueStats) -> QueueView:
-    limits = LimitsView(**structs.asdict(stats.limits))
-    return QueueView(**structs.asdict(stats) | {"limits": limits})
+    fields = structs.asdict(stats)
+    fields["limits"] = LimitsView(**structs.asdict(stats.limits))
+    return QueueView(**fields)
