@@ -1,6 +1,6 @@
 """Cancelling, retrying, removing, editing and pruning single jobs."""
 
-from jobyard import Spec
+from jobyard import Spec, parallel
 from jobyard.model import outcomes
 from jobyard.model.failures import decode_errors
 from jobyard.model.records import Standing
@@ -152,3 +152,34 @@ def test_sweeps_get_through_more_than_one_step_of_work(connect):
     assert yard.store.cancel(ids) == [OK] * count
     yard.sweep()
     assert yard.find() == yard.store.stats() == []
+
+
+def test_the_id_of_a_removed_job_can_be_used_while_it_stops(yard):
+    yard.add(Spec("old", id="x", unique="key"), Spec("done", id="y", unique="other"))
+    yard.claim()
+    yard.remove("old", "done")
+    yard.complete("done")
+    yard.add(Spec("holder", unique="other"))
+
+    again = Spec("new", id="x", unique="key")
+    assert yard.add(again, again, Spec("next", id="y")) == ["x", "x", "y"]
+    assert yard.store.heartbeat([yard.held["old"]], LEASE) == [Standing.CANCELLED]
+    yard.confirm_stopped("old")
+    yard.sweep_until(lambda: names(yard.find()) == ["next", "new", "holder"])
+    twins = Spec("twin", unique="key"), Spec("twin", unique="other")
+    assert yard.add(*twins) == ["x", yard.ids["holder"]]
+    yard.check_stats()
+
+
+def test_the_id_of_a_removed_flow_can_be_used_while_it_stops(yard):
+    yard.add(parallel(specs("ab")).using(id="x"))
+    yard.claim(1)
+    yard.remove("parallel")
+
+    assert yard.add(parallel(specs("cd")).using(id="x")) == ["x"]
+    assert names(yard.store.children("x", 0, 10)) == ["c", "d"]
+    yard.confirm_stopped("a")
+    yard.sweep_until(lambda: names(yard.find()) == ["d", "c", "parallel"])
+    assert yard.drain() == [["c", "d"]]
+    assert yard.states("parallel") == "completed"
+    yard.check_stats()

@@ -2,7 +2,7 @@
 
 from jobyard import Spec, parallel, pipeline
 from jobyard.model import outcomes
-from tests.support.driver import BOOM, MOMENT, backing_off, names, specs
+from tests.support.driver import BOOM, HOUR, MOMENT, backing_off, names, specs
 
 FOLLOW_UPS = {"on_failure": Spec("alarm", queue="after"), "on_finish": Spec("tidy", queue="after")}
 
@@ -87,3 +87,22 @@ def test_a_cause_is_kept_for_its_follow_ups(connect):
 
     yard.sweep_until(lambda: yard.states("plain") == "gone")
     assert names(yard.find()) == ["after", "cause"]
+
+
+def test_a_flow_is_kept_for_the_follow_ups_of_a_member(connect):
+    yard = connect(completed=0)
+    cause = Spec("cause", on_finish=Spec("after", delay=HOUR))
+    yard.add(pipeline(parallel(cause), Spec("last")), Spec("plain"))
+    yard.drain()
+
+    yard.sweep_until(lambda: yard.states("plain") == "gone")
+    assert yard.states("pipeline", "cause") == "completed completed"
+
+
+def test_a_follow_up_that_never_came_keeps_nothing(connect):
+    yard = connect(completed=0)
+    fine = Spec("fine", on_failure=Spec("alarm"))
+    yard.add(fine, pipeline(fine).using(on_failure=Spec("alarm")))
+    yard.drain()
+
+    yard.sweep_until(lambda: not yard.find())

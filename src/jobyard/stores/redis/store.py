@@ -42,7 +42,7 @@ _BATCH = 500
 _Full = tuple[str, int] | None
 """A queue that has no room, and its capacity."""
 
-_ADD_PLAIN = Script("add_plain", tuple[_Full], when_full=False)
+_ADD_PLAIN = Script("add_plain", tuple[_Full, bool], when_full=False)
 _ADD = Script("add", tuple[_Full, list[str]], when_full=False)
 _CLAIM = Script("claim", wire.ClaimReply, repeatable=False)
 _SETTLE = Script("settle", tuple[list[tuple[int, str]], list[int]], repeatable=False)
@@ -83,10 +83,11 @@ class RedisStore(contract.Store):
     def add(self, jobs: Sequence[NewJob], *, waive_capacity: bool = False) -> list[str]:
         if not jobs:
             return []
+        full, answered = None, False
         if are_plain(jobs):
             ids, args, kinds, profiles = wire.plain_columns(jobs)
-            (full,) = self._run(_ADD_PLAIN, ids, args, kinds, profiles, waive_capacity)
-        else:
+            full, answered = self._run(_ADD_PLAIN, ids, args, kinds, profiles, waive_capacity)
+        if not answered:
             full, ids = self._run(_ADD, jobs, waive_capacity)
         if full:
             raise contract.queue_full(*full)

@@ -50,6 +50,7 @@ class Cascade(Lifecycle):
             flow = self.flow(parents[row.parent or ""])
             flow.pending -= 1
             flow.failures += row.state != COMPLETED
+            flow.holds_cause |= row.parent in self.flows_with_causes
         self.flows_to_advance |= parents
 
     def _advance(self, row: Row) -> None:

@@ -4,10 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec import json
+
 from jobyard.model.states import FINAL
 from jobyard.model.times import MINUTE
-from jobyard.stores.transactional.rows import LIVE, Flow, Row, decode_flow, encode_flow
+from jobyard.stores.transactional.rows import LIVE, Flow, Row, encode_flow
 from jobyard.stores.transactional.tables import CURRENT, Tables
+
+
+class OpenFlow(Flow):
+    holds_cause: bool = False
+    """A job within has started follow-ups, so the whole flow is kept for them to read it."""
+
+
+_decode_flow = json.Decoder(OpenFlow).decode
 
 
 class Ledger:
@@ -15,7 +25,7 @@ class Ledger:
         self.tables = tables
         self.now = tables.now()
         self._rows: dict[str, Row] = {}
-        self._flows: dict[str, Flow] = {}
+        self._flows: dict[str, OpenFlow] = {}
         self._changes: dict[int, dict[str, Any]] = {}
         self._tally: defaultdict[tuple[int, str, str], int] = defaultdict(int)
 
@@ -31,11 +41,11 @@ class Ledger:
     def parent_of(self, row: Row) -> Row | None:
         return self.load([row.parent]).get(row.parent) if row.parent else None
 
-    def flow(self, row: Row) -> Flow:
+    def flow(self, row: Row) -> OpenFlow:
         """The row's flow, to be changed in place."""
         if row.id not in self._flows:
             assert row.flow is not None
-            self._flows[row.id] = decode_flow(row.flow)
+            self._flows[row.id] = _decode_flow(row.flow)
         return self._flows[row.id]
 
     def change(self, row: Row, **fields: Any) -> None:

@@ -33,6 +33,7 @@ from jobyard.stores.transactional.rows import (
     WAITING,
     Flow,
     Row,
+    decode_flow,
     encode_flow,
     new_rows,
     starting,
@@ -46,6 +47,7 @@ class Lifecycle(Ledger):
         super().__init__(tables)
         self.retention = retention
         self.ended_members: list[Row] = []
+        self.flows_with_causes: set[str] = set()
         self.flows_to_advance: dict[str, Row] = {}
         self.follow_ups: list[NewJob] = []
         self._causes: dict[str, str] = {}
@@ -58,6 +60,8 @@ class Lifecycle(Ledger):
         self.flush()  # An ending in this transaction may have freed a key.
         whole = trees(jobs)
         stored = self.tables.stored_ids([tree[0].id for tree in whole])
+        if stored:
+            stored -= self._vacate(list(stored))
         keys = [key for tree in whole if (key := tree[0].profile.unique) is not None]
         holders = self.tables.key_holders(keys) if keys else {}
         ids, fresh = [], []
@@ -72,6 +76,25 @@ class Lifecycle(Ledger):
                     holders[key] = id
             ids.append(id)
         return ids, fresh
+
+    def _vacate(self, ids: list[str]) -> set[str]:
+        """Free the ids of removed jobs that linger, as a new job must not be taken for one of them.
+
+        Each goes on stopping under a fresh id, and without its unique key.
+        """
+        removed = [row.id for row in self.tables.get(ids) if row.stop == REMOVE]
+        if not removed:
+            return set()
+        self.tables.lock()
+        # Not adopted: those are remembered by id.
+        rows = [row for row in self.tables.rows("id", removed) if row.stop == REMOVE]
+        for row, id in zip(rows, new_ids(len(rows)), strict=True):
+            self.write(row.seq, {"id": id, "unique_key": None})
+            if row.flow:
+                for child in self.tables.child_rows(row.id, 0, decode_flow(row.flow).size):
+                    self.write(child.seq, {"parent": id})
+        self.flush()
+        return set(removed) - self.tables.stored_ids(removed)
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
         rows = new_rows(jobs, self.now)
@@ -187,29 +210,33 @@ class Lifecycle(Ledger):
             fields["gate"] = None
         if row.state != RUNNING:
             fields["wake_at"] = None
+        is_cause = self._follow_up(row, state) if row.follow_ups else False
+        if row.flow:
+            is_cause |= self.flow(row).holds_cause
         if row.parent:
             self.ended_members.append(row)
+            if is_cause:
+                self.flows_with_causes.add(row.parent)
         elif row.stop == REMOVE:
             fields["prune_at"] = self.now
         else:
-            fields["prune_at"] = self.now + self.retention.of(state, bool(row.follow_ups))
+            fields["prune_at"] = self.now + self.retention.of(state, is_cause)
         self.change(row, state=state, finished_at=self.now, **fields)
-        if row.follow_ups:
-            planned = json.decode(row.follow_ups, type=FollowUps)
-            self._follow_up(
-                row, (planned.on_failure if state == FAILED else []) + planned.on_finish
-            )
 
     def fail(self, row: Row, error: str, **fields: Any) -> None:
         self.end(row, FAILED, errors=failures.append_error(row.errors, error, self.now), **fields)
 
-    def _follow_up(self, cause: Row, planned: list[NewJob]) -> None:
+    def _follow_up(self, cause: Row, state: str) -> bool:
+        """Returns whether this ending has any."""
+        both = json.decode(cause.follow_ups or "{}", type=FollowUps)
+        planned = (both.on_failure if state == FAILED else []) + both.on_finish
         # Fresh ids, since a job that is retried by hand ends more than once.
         renamed = dict(zip((job.id for job in planned), new_ids(len(planned)), strict=True))
         for job in planned:
             parent = job.parent and renamed[job.parent]
             self.follow_ups.append(structs.replace(job, id=renamed[job.id], parent=parent))
             self._causes[renamed[job.id]] = cause.id
+        return bool(planned)
 
     def cancel(self, row: Row, stop: int = CANCEL) -> None:
         """The row must be unfinished."""

@@ -1,6 +1,7 @@
 -- needs: ledger queues
 -- Add jobs that are ready at once and tied to nothing. They come as columns, and `kinds` holds
--- the number of each job's profile.
+-- the number of each job's profile. It adds none, and says so, if an id is that of a removed job
+-- that lingers: add.lua deals with those.
 
 local ids, args, kinds, profiles, waive_capacity = arguments()
 
@@ -8,7 +9,9 @@ local stored, seen, count, arrivals = fetch('ids', ids), {}, 0, {}
 local new_ids, new_args, new_kinds = {}, {}, {}
 for i = 1, #ids do
   local id = ids[i]
-  if not stored[i] and not seen[id] then
+  if stored[i] then
+    if unpack_row(call('HGET', 'rows', stored[i])).stop == REMOVE then return reply(nil, false) end
+  elseif not seen[id] then
     seen[id], count = true, count + 1
     new_ids[count], new_args[count], new_kinds[count] = id, args[i], kinds[i]
     local queue = profiles[kinds[i]].queue
@@ -16,7 +19,7 @@ for i = 1, #ids do
   end
 end
 local full = not waive_capacity and overfull_queue(arrivals) or nil
-if full or count == 0 then return reply(full) end
+if full or count == 0 then return reply(full, true) end
 
 local bunches = {}
 for i, key in ipairs(register(new_ids, new_args)) do
@@ -33,4 +36,4 @@ for i, key in ipairs(register(new_ids, new_args)) do
   bunch.keys[#bunch.keys + 1] = key
 end
 ledger.close()
-return reply(nil)
+return reply(nil, true)

@@ -25,12 +25,13 @@ local function follow_up(cause, jobs)
     renamed[job.id] = new_id(cause)
     job.id, job.parent, job.cause = renamed[job.id], renamed[job.parent], cause.id
     append(follow_ups, job)
+    cause.is_cause = true
   end
 end
 
 local function retention_of(row)
   if row.stop == REMOVE then return 0 end
-  if row.has_follow_ups then return math.max(keep_completed(), keep_failed()) end
+  if row.is_cause or row.holds_cause then return math.max(keep_completed(), keep_failed()) end
   return row.state == COMPLETED and keep_completed() or keep_failed()
 end
 
@@ -41,6 +42,11 @@ local function finish(row, state)
     row.gate = nil
   end
   row.state, row.finished_at, row.wake_at, row.lease_until = state, now, nil, nil
+  if row.has_follow_ups then
+    local planned = cjson.decode(call('HGET', 'follow_ups', row.key))
+    if state == FAILED then follow_up(row, planned.on_failure) end
+    follow_up(row, planned.on_finish)
+  end
   if row.parent then
     append(ended_members, row)
   else
@@ -50,11 +56,6 @@ local function finish(row, state)
   local tally = row.queue .. ' ' .. state
   endings[tally] = (endings[tally] or 0) + (row.keys and #row.keys or 1)
   if row.unique then call('HDEL', 'unique', row.unique) end
-  if row.has_follow_ups then
-    local planned = cjson.decode(call('HGET', 'follow_ups', row.key))
-    if state == FAILED then follow_up(row, planned.on_failure) end
-    follow_up(row, planned.on_finish)
-  end
 end
 
 local function write_history()

@@ -82,6 +82,7 @@ local function tell_parents()
     local flow = ledger.parent_of(row)
     flow.pending = flow.pending - 1
     if row.state ~= COMPLETED then flow.failures = flow.failures + 1 end
+    flow.holds_cause = flow.holds_cause or row.is_cause or row.holds_cause
     ledger.touch(flow)
     advance_later(flow)
   end

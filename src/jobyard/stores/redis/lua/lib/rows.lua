@@ -8,7 +8,8 @@ local FIELDS = {
   'finished_at', 'prune_at', 'due_at', 'wake_at', 'expires_at', 'delay', 'gate', 'stop', 'careful',
   'attempts', 'rescues', 'notes', 'progress', 'label', 'description', 'group', 'group_limit',
   'unique', 'parent', 'position', 'cause', 'has_follow_ups',
-  'kind', 'size', 'pending', 'max_failures', 'failures', 'phase', 'cursor', -- Only in a flow.
+  -- Only in a flow:
+  'kind', 'size', 'pending', 'max_failures', 'failures', 'phase', 'cursor', 'holds_cause',
 }
 
 local DEFAULTS = {
