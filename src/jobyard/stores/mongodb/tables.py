@@ -159,7 +159,10 @@ class MongoTables(Listings, Entries):
         for seqs in [*pieces(short), *([seq] for seq in results.keys() - short)]:
             texts = {"$literal": [results[seq] for seq in seqs]}
             own = {"$arrayElemAt": [texts, {"$indexOfArray": [{"$literal": seqs}, "$_id"]}]}
-            change = [{"$set": ending | {"result": own}}, {"$unset": ["notes", "gate"]}]
+            change: list[Document] = [
+                {"$set": ending | {"result": own}},
+                {"$unset": ["notes", "gate"]},
+            ]
             writes.append(UpdateMany({"_id": {"$in": seqs}} | held, change, hint="_id_"))
         return self._apply(self._db.jobs, writes, size=len(results))
 
