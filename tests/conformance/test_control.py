@@ -171,6 +171,15 @@ def test_the_id_of_a_removed_job_can_be_used_while_it_stops(yard):
     yard.check_stats()
 
 
+def test_a_job_with_no_option_but_a_removed_jobs_id_is_not_lost(yard):
+    yard.add(Spec("old", id="x"))
+    yard.claim()
+    yard.remove("old")
+    yard.add(Spec("new", id="x"))
+    yard.confirm_stopped("old")
+    yard.sweep_until(lambda: names(yard.find()) == ["new"])
+
+
 def test_the_id_of_a_removed_flow_can_be_used_while_it_stops(yard):
     yard.add(parallel(specs("ab")).using(id="x"))
     yard.claim(1)

@@ -9,12 +9,16 @@ import ctypes
 import json
 import logging
 import os
+import select
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 from jobyard import App, Fail, Snooze, Spec, current
+
+if "FAKETIME" in os.environ:  # libfaketime makes the system call behind time.sleep fail.
+    time.sleep = lambda seconds: select.select([], [], [], seconds)
 
 FOLDER = Path(os.environ["SAMPLE_FOLDER"])
 

@@ -20,7 +20,8 @@ from jobyard.model.times import micros, to_instant
 Tasks = Mapping[str, Definition]
 
 _BACKOFF_STEPS = 20
-_PLAIN = frozenset({"id", "queue", "priority", *StoredOptions.__struct_fields__})
+# Not "id": a given one may belong to a removed job that has yet to stop.
+_PLAIN = frozenset({"queue", "priority", *StoredOptions.__struct_fields__})
 
 
 def plan(spec: Spec[Any], tasks: Tasks, id: str | None = None) -> list[NewJob]:
