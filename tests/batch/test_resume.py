@@ -93,6 +93,25 @@ def test_a_run_from_stdin_carries_on(mapper, number):
     assert "different input" in mapper.refused("logged", "-o", "out", stdin=data + b"10\n")
 
 
+def test_half_a_line_that_ctrl_c_leaves_in_a_pipe_is_no_item(mapper):
+    process = mapper.start("square", "-o", "out", "-n", 1)
+    process.stdin.write(b"0\n1\n9")
+    process.stdin.flush()
+    wait_until(lambda: mapper.lines_in("out") == 2)
+    process.send_signal(signal.SIGINT)
+    process.stdin.close()
+    assert process.wait(DEADLINE) == 130
+    mapper.run("square", "-o", "out", stdin=b"0\n1\n2\n")
+    mapper.check_squares(mapper.records("out"), 3)
+
+
+def test_a_module_may_change_the_folder_as_it_is_imported(mapper):
+    Path("mine.py").write_text("import os\nos.chdir('/')\ndef f(n: int): return n * n\n")
+    mapper.numbers(2)
+    mapper.run("mine.py:f", "-i", "in.txt", "-o", "out", "-n", 1)
+    mapper.check_squares(mapper.records("out"), 2)
+
+
 def test_a_changed_input_function_or_shard_is_refused(mapper):
     code = "def f(n: int):\n    return n * n\n"
     Path("mine.py").write_text(code)

@@ -86,6 +86,7 @@ class Engine:
         self._submitted = self._submitted_bytes = self._taken = self._taken_bytes = 0
         self._produced_output = self._taken_output = 0
         self._stirred, self._news, self._room = (threading.Event() for _ in range(3))
+        self._taker_woke = threading.Event()
         self._sealed = self.is_stopping = self._halted = False
         self._error: BaseException | None = None
         self._pid = os.getpid()
@@ -144,6 +145,12 @@ class Engine:
             self._room.wait()
             self._room.clear()
 
+    def wait_for_signals(self) -> None:
+        """Until the taker, on the main thread, has run the handler of any signal that has come."""
+        self._taker_woke.clear()
+        self._news.set()
+        self._taker_woke.wait()
+
     def submit(self, index: int, args: str) -> None:
         self._submitted += 1
         self._submitted_bytes += len(args)
@@ -177,6 +184,7 @@ class Engine:
                 return [], 0
             self._news.wait(0.25)  # Python handles a signal only when the main thread wakes.
             self._news.clear()
+            self._taker_woke.set()
         lines, failed = [], 0
         for _ in range(len(self._ended)):
             ended = self._ended.popleft()
@@ -202,7 +210,7 @@ class Engine:
         except Exception as error:
             self._abort(error)
         self._halted = True
-        for event in (self._stirred, self._news, self._room):
+        for event in (self._stirred, self._news, self._room, self._taker_woke):
             event.set()
 
     def _keep_store(self) -> None:

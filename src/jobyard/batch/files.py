@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -61,6 +62,8 @@ class FileRun:
         """`stdout` is the descriptor that an output of `-` stands for."""
         if restart and retry_failed:
             raise ConfigurationError("give --restart or --retry-failed, not both")
+        if ".py:" in target:  # Importing it may change the current folder.
+            target = os.path.abspath(target)
         function = load_function(target)
         self.engine = Engine(function, target, options, stdout_to_stderr=True)
         if jsonl is None:
@@ -136,6 +139,8 @@ class FileRun:
 
     def _feed(self) -> None:
         engine, read, is_needed = self.engine, self._read, self.output.is_needed
+        # Ctrl-C may cut a pipe in the middle of a line, and that half must not become an item.
+        self._source.before_unended_line = engine.wait_for_signals
         for index, number, text in self._source:
             if not is_needed(index):
                 continue

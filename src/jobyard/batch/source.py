@@ -57,6 +57,8 @@ class Source:
         with location.explaining("read"):
             self._stored = location.open()
         self._is_stream = location.is_stream
+        self.before_unended_line: Callable[[], None] = lambda: None
+        """Called when the input ends with no newline, as one that was cut off does."""
         self._whole: Seen | None = None
         self._prefix = self._taken = (0, 0)
         if not self._is_stream:
@@ -131,6 +133,8 @@ class Source:
                 while len(rest) == MAX_PAYLOAD and not rest.endswith("\n"):
                     rest = text.readline(MAX_PAYLOAD)
                     line = _TOO_LONG
+                if rest[-1:] != "\n":
+                    self.before_unended_line()
                 yield line
         finally:
             with contextlib.suppress(ValueError):  # The file has been closed.
