@@ -22,8 +22,10 @@ bench: .venv/installed
 chaos: .venv/installed
 	.venv/bin/python -m tests.chaos $(ARGS)
 
-servers:
+# mysqlclient is here because it must be compiled, against headers that this installs.
+servers: .venv/installed
 	.ci/install-servers
+	.venv/bin/python $(PIP) mysqlclient
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
