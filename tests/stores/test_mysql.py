@@ -10,6 +10,8 @@ import pytest
 from jobyard import App, InvalidJob, Spec, parallel
 from jobyard.model import outcomes
 from jobyard.model.errors import ConfigurationError
+from jobyard.model.failures import failure
+from jobyard.model.planning import plan_returned
 from jobyard.stores import open_store
 from jobyard.stores.sql.mysql import checkup
 from tests.support import backlog
@@ -81,6 +83,54 @@ def test_batches_larger_than_a_packet_are_split(app):
     jobs = yard.ask().jobs
     yard.settle(*(outcomes.completed(job, f'"{job.id}{text}"') for job in jobs))
     assert [app.job(job.id).result() for job in jobs] == [job.id + text for job in jobs]
+
+
+def heavy(megabytes):
+    text = "é" * (megabytes * 2**20 // 8)
+    return Spec("heavy", on_finish=parallel(Spec("after", {"text": text}) for _ in range(4)))
+
+
+def test_a_job_whose_statement_passes_a_packet_goes_in_pieces(backend, app):
+    yard = Driver(app.store)
+    with backend.connect() as connection:
+        job = app.enqueue(heavy(15), connection=connection)
+        connection.commit()
+    (parent,) = yard.ask().jobs
+    yard.settle(outcomes.delegated(parent, plan_returned(heavy(15), {}, parent.id)))
+    assert yard.claim() == ["heavy"]
+    yard.complete("heavy")
+    assert job.info().state == "completed"
+    for _ in range(8):
+        (after,) = yard.ask(1).jobs
+        assert after.args.count("é") == 15 * 2**20 // 8
+
+
+def test_what_a_small_packet_cannot_hold_stops_nothing_else(store_name):
+    with (
+        running(store_name, max_allowed_packet="1M") as backend,
+        contextlib.closing(App(backend.url)) as app,
+    ):
+        yard = Driver(app.store)
+        with backend.connect() as connection:
+            with pytest.raises(InvalidJob, match="max_allowed_packet"):
+                app.enqueue(parallel(Spec("light"), heavy(2)), connection=connection)
+            app.enqueue_many([Spec("job")] * 4, connection=connection)
+            connection.commit()
+        fine, result, spec, erring = yard.ask().jobs
+        yard.settle(
+            outcomes.completed(result, f'"{"x" * 2**21}"'),
+            outcomes.completed(fine, f'"{"x" * 900_000}"'),
+            outcomes.delegated(spec, plan_returned(heavy(2), {}, spec.id)),
+        )
+        assert app.job(fine.id).result() == "x" * 900_000
+        for job in (result, spec):
+            assert "max_allowed_packet" in app.job(job.id).info().errors[0].message
+        assert yard.counts() == {"completed": 1, "failed": 2, "running": 1}
+        for n in range(20):
+            yard.settle(outcomes.failed(erring, failure("Long", str(n), "😀" * 16_000)))
+            app.job(erring.id).retry()
+            (erring,) = yard.ask().jobs
+        assert app.job(erring.id).info().errors[-1].message == "19"
 
 
 def test_a_statement_may_take_longer_than_the_deadline(backend, app, namespace):

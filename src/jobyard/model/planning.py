@@ -22,6 +22,7 @@ Tasks = Mapping[str, Definition]
 _BACKOFF_STEPS = 20
 # Not "id": a given one may belong to a removed job that has yet to stop.
 _PLAIN = frozenset({"queue", "priority", *StoredOptions.__struct_fields__})
+_LABELLED = _PLAIN | {"label", "description"}
 
 
 def plan(spec: Spec[Any], tasks: Tasks, id: str | None = None) -> list[NewJob]:
@@ -90,6 +91,7 @@ class _Planner:
         expires, run_at, flow = given.get("expires"), given.get("run_at"), spec.flow
         if "group_limit" in given and "group" not in given:
             raise InvalidJob("group_limit needs a group")
+        plain = flow is None and given.keys() <= _PLAIN
         return Profile(
             task=spec.task,
             queue=given.get("queue") or "default",
@@ -108,7 +110,8 @@ class _Planner:
             kind=flow.kind if flow else Kind.TASK,
             size=len(flow.members) if flow else 0,
             max_failures=flow.max_failures if flow else 0,
-            plain=flow is None and given.keys() <= _PLAIN,
+            plain=plain,
+            labelled=not plain and flow is None and given.keys() <= _LABELLED,
         )
 
     def _follow_ups(self, given: dict[str, Any], depth: int) -> str | None:

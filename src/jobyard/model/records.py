@@ -49,6 +49,8 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     max_failures: int = 0
     plain: bool = False
     """No field from `label` on is set, so the job is ready at once and tied to nothing."""
+    labelled: bool = False
+    """It would be plain but for its label or description."""
 
 
 class NewJob(Struct, gc=False, omit_defaults=True):

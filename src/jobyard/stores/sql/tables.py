@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Any, Literal
 
-from jobyard.model.records import Claimed, ClaimRequest
+from jobyard.model.records import Claimed, ClaimRequest, NewJob
 from jobyard.stores.contract import HISTORY, LOOKAHEAD, STEP
 from jobyard.stores.sql.listing import Listing
 from jobyard.stores.sql.statements import READY_IN, READY_ORDER, Values
@@ -15,6 +15,7 @@ from jobyard.stores.transactional.rows import (
     RULE_COLUMNS,
     WAITING,
     Row,
+    lane_of,
 )
 from jobyard.stores.transactional.tables import (
     CURRENT,
@@ -31,6 +32,9 @@ CLAIMED_WITH = f"""seq, id, task, {{args}}, options, attempts, 100 - lane % {GRO
     notes, CASE WHEN parent IS NULL AND follow_ups IS NULL THEN 0 ELSE 1 END"""
 _LIGHT_CLAIMED = CLAIMED_WITH.format(args="CASE WHEN careful = 0 THEN args ELSE '' END")
 PLAIN_COLUMNS = "id, args, state, queue, lane, task, options, created_at, due_at"
+LABELLED_COLUMNS = (
+    "id, args, queue, lane, task, options, label, description, state, created_at, due_at"
+)
 STORED_IDS = "SELECT id FROM {by_id} WHERE id {in_texts}"
 KEY_HOLDERS = """SELECT unique_key, id FROM {by_key}
     WHERE {held_key} {in_texts} AND finished_at IS NULL"""
@@ -43,6 +47,13 @@ CHORES: dict[Chore, str] = {
 }
 _NEXT_WAKE = "(SELECT wake_at FROM {by_wake} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1)"
 _CHORE_ORDER = {"due": "ORDER BY wake_at, seq", "expired": "ORDER BY {expiry}", "lapsed": ""}
+
+
+def labelled_values(job: NewJob) -> list[Any]:
+    """For `LABELLED_COLUMNS`, up to the state."""
+    profile = job.profile
+    place = (profile.queue, lane_of(profile), profile.task, profile.options)
+    return [job.id, job.args, *place, profile.label, profile.description]
 
 
 class SqlTables(Tallies, Listing):

@@ -51,6 +51,8 @@ class TransactionalStore(Registry):
         if not capacities and are_plain(jobs):
             tables.insert_plain(jobs)
             return [job.id for job in jobs]
+        if not capacities and are_plain_or_labelled(jobs) and tables.insert_labelled(jobs):
+            return [job.id for job in jobs]
         if capacities or any(job.profile.group is not None for job in jobs) or _has_empty(jobs):
             tables.lock()
         cascade = Cascade(tables, self.retention)
@@ -288,6 +290,15 @@ class TransactionalStore(Registry):
 def are_plain(jobs: Sequence[NewJob]) -> bool:
     return all(
         job.profile.plain and job.parent is None and len(job.args) <= LARGE_ARGS for job in jobs
+    )
+
+
+def are_plain_or_labelled(jobs: Sequence[NewJob]) -> bool:
+    return all(
+        (job.profile.labelled or job.profile.plain)
+        and job.parent is None
+        and len(job.args) <= LARGE_ARGS
+        for job in jobs
     )
 
 

@@ -97,6 +97,10 @@ class Tables(ABC):
     def insert_plain(self, jobs: Sequence[NewJob]) -> None:
         """Insert ready jobs in order, passing over ids that exist. None has large arguments."""
 
+    def insert_labelled(self, jobs: Sequence[NewJob]) -> bool:
+        """As `insert_plain`, with labels and descriptions. False leaves them to `insert`."""
+        return False
+
     @abstractmethod
     def survey(self, queues: Sequence[str]) -> Survey:
         """Each queue's settings and kinds of ready job, and the earliest `wake_at` of any job."""

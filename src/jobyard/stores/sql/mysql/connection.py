@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import pymysql
 from pymysql.constants import CLIENT, FIELD_TYPE
 
-from jobyard.model.errors import ConfigurationError, InvalidJob, StoreUnavailable
+from jobyard.model.errors import ConfigurationError, StoreUnavailable
 from jobyard.stores.contract import CALL_DEADLINE
+from jobyard.stores.sql.mysql.statements import LARGEST_PACKET, in_pieces
 from jobyard.stores.sql.server.connection import (
     FROZEN_AFTER,
     Connection,
@@ -30,7 +31,7 @@ _SET_UP = f"""SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
         completion_type = 'NO_CHAIN', innodb_lock_wait_timeout = 1, lock_wait_timeout = 1,
         net_write_timeout = {FROZEN_AFTER}, net_read_timeout = {FROZEN_AFTER}
         /*M! , in_predicate_conversion_threshold = 0 */;
-    SELECT @@max_allowed_packet"""
+    SELECT {LARGEST_PACKET}"""
 _IS_BEING_SERVED = """SELECT 1 FROM information_schema.processlist
     WHERE id = {} AND info IS NOT NULL
     AND COALESCE(state, '') NOT REGEXP 'to client|to net|Waiting for .* lock'"""
@@ -83,7 +84,7 @@ class MysqlConnection(Connection):
     def __init__(self, settings: Mapping[str, Any], location: str, deadline: float) -> None:
         self._settings, self._location = settings, location
         self._deadline: float | None = deadline
-        self._largest_packet = 2**20
+        self.largest_packet = 2**20
         timeout = max(0.1, deadline - monotonic())
         try:
             self._db = pymysql.connect(
@@ -104,7 +105,7 @@ class MysqlConnection(Connection):
         self._db._rfile.close()
         self._db._rfile = io.BufferedReader(_PatientReader(self._db._sock, self._await), 2**16)
         try:
-            self._largest_packet = self.run([_SET_UP], deadline).rows[0][0] - 1024
+            self.largest_packet = self.run([_SET_UP], deadline).rows[0][0]
         except BaseException:
             self.close()
             raise
@@ -121,19 +122,22 @@ class MysqlConnection(Connection):
         packet: list[str] = []
         size = 0
         for statement in statements:
-            if len(statement) > self._largest_packet:
-                raise InvalidJob(
-                    f"a job is too large for {self._location}: raise the server's "
-                    f"max_allowed_packet above {len(statement) + 1024}"
-                )
-            if size + len(statement) > self._largest_packet:
+            if packet and size + len(statement) > self.largest_packet:
                 self._exchange(packet)
                 packet, size = [], 0
             packet.append(statement)
             size += len(statement) + 1
         return self._exchange(packet)
 
+    def _exchange_in_pieces(self, statement: str) -> Answer:
+        steps, clearing = in_pieces(statement, self.largest_packet, self._location)
+        answers = [self._exchange([step]) for step in steps]
+        self._exchange([clearing])
+        return answers[-1]
+
     def _exchange(self, packet: list[str]) -> Answer:
+        if len(packet[0]) > self.largest_packet:  # Then it is alone.
+            return self._exchange_in_pieces(packet[0])
         try:
             cursor = self._db.cursor()
             cursor.execute(";".join(packet))

@@ -3,17 +3,22 @@
 Text goes as a hexadecimal literal, which no character set or SQL mode can read in another way.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from msgspec import structs
 
+from jobyard.model.errors import InvalidJob
 from jobyard.stores.sql.statements import INDEXES, usual_words
 from jobyard.stores.transactional.rows import COLUMNS, Row
 
 NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
 
+LARGEST_PACKET = "@@max_allowed_packet - 1024"
+
+_LONG_LITERAL = re.compile(r"x'([0-9a-f]{4096,})'")
 _STATEMENT_SIZE = 2**20
 _AS_TABLE = "?table"
 
@@ -71,6 +76,36 @@ def batches(texts: Iterable[str]) -> Iterator[list[str]]:
         size += len(text)
     if batch:
         yield batch
+
+
+def check_fits(size: int, packet: int, location: str) -> None:
+    if size > packet:
+        raise InvalidJob(
+            f"a job or its result is too large for {location}: raise the server's "
+            f"max_allowed_packet above {size + 1024}"
+        )
+
+
+def in_pieces(statement: str, packet: int, location: str) -> tuple[list[str], str]:
+    """For a statement longer than a packet: statements that gather its long values in variables
+    and end with it, and one that clears the variables.
+    """
+    steps: list[str] = []
+    names: list[str] = []
+    digits = packet // 4 * 2
+
+    def gather(match: re.Match[str]) -> str:
+        value, name = match[1], f"@jobyard_{len(names)}"
+        check_fits(len(value) // 2, packet, location)  # Past that, CONCAT gives NULL.
+        names.append(name)
+        steps.append(f"SET {name} = x'{value[:digits]}'")
+        for start in range(digits, len(value), digits):
+            steps.append(f"SET {name} = CONCAT({name}, x'{value[start : start + digits]}')")
+        return name
+
+    statement = _LONG_LITERAL.sub(gather, statement)
+    check_fits(len(statement), packet, location)
+    return [*steps, statement], "SET " + ", ".join(f"{name} = NULL" for name in names)
 
 
 def inserts(verb: str, namespace: str, rows: Sequence[Row]) -> list[str]:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 from importlib.resources import files
 
-from jobyard.model.errors import ConfigurationError
-from jobyard.model.records import Finding, NewJob, Retention
+from jobyard.model.errors import ConfigurationError, InvalidJob
+from jobyard.model.failures import failure
+from jobyard.model.outcomes import failed
+from jobyard.model.records import Finding, NewJob, Outcome, Retention
 from jobyard.stores.contract import check_version
 from jobyard.stores.sql.mysql import checkup
 from jobyard.stores.sql.mysql.connection import MysqlConnection
@@ -15,7 +17,7 @@ from jobyard.stores.sql.mysql.visit import MysqlVisit
 from jobyard.stores.sql.server.address import address_of
 from jobyard.stores.sql.server.connection import SchemaGone
 from jobyard.stores.sql.server.store import ServerStore
-from jobyard.stores.transactional.store import are_plain
+from jobyard.stores.transactional.store import are_plain_or_labelled
 
 _SERVER = "SELECT VERSION(), @@log_bin AND @@binlog_format = 'STATEMENT'"
 
@@ -62,9 +64,19 @@ class MysqlStore(ServerStore[MysqlConnection]):
         def insert_one(connection: MysqlConnection, deadline: float) -> bool:
             return self._tables(connection, deadline).insert_one(jobs[0])
 
-        if len(jobs) == 1 and are_plain(jobs) and self._run(insert_one):
+        if len(jobs) == 1 and are_plain_or_labelled(jobs) and self._run(insert_one):
             return [jobs[0].id]
         return super().add(jobs, waive_capacity=waive_capacity)
+
+    def settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """An outcome that is too large for the server fails its job, and holds up no other."""
+        try:
+            return super().settle(outcomes)
+        except InvalidJob as error:
+            too_large = failure("InvalidJob", str(error))
+        if half := len(outcomes) // 2:
+            return self.settle(outcomes[:half]) + self.settle(outcomes[half:])
+        return list(outcomes) if super().settle([failed(outcomes[0].job, too_large)]) else []
 
     def diagnose(self) -> list[Finding]:
         return self._run(lambda connection, _: list(checkup.findings(connection)))

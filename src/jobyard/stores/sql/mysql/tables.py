@@ -11,14 +11,20 @@ from jobyard.stores.sql.mysql.connection import BEGIN, COMMIT, Answer, MysqlConn
 from jobyard.stores.sql.mysql.statements import NOW, batches, inserts, literal, render
 from jobyard.stores.sql.server.tables import ServerTables
 from jobyard.stores.sql.statements import Values
-from jobyard.stores.sql.tables import FIRST_IN_LINE, PLAIN_COLUMNS
+from jobyard.stores.sql.tables import (
+    FIRST_IN_LINE,
+    LABELLED_COLUMNS,
+    PLAIN_COLUMNS,
+    labelled_values,
+)
 from jobyard.stores.sql.tallies import SHARDS
 from jobyard.stores.transactional.rows import GROUPED, RUNNING, Row, lane_of
 from jobyard.stores.transactional.tables import Tally
 
 _INSERT_PLAIN = f"INSERT IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})"
+_INSERT_LABELLED = f"INSERT IGNORE INTO {{jobs}} ({LABELLED_COLUMNS})"
 # It adds nothing to a queue that may have a capacity: the general path looks closer.
-_INSERT_ONE = f"""{_INSERT_PLAIN} SELECT ?, ?, 'ready', ?, ?, ?, ?, {NOW}, {NOW} FROM DUAL
+_INSERT_ONE = f"""{_INSERT_LABELLED} SELECT ?, 'ready', {NOW}, {NOW} FROM DUAL
     WHERE NOT EXISTS (SELECT 1 FROM {{entries}}
         WHERE kind = 'queue' AND name = ? AND part = '' AND value LIKE '%capacity%')"""
 _LOCK = """SELECT 1 FROM {entries}
@@ -81,10 +87,15 @@ class MysqlTables(ServerTables):
         self.now()
 
     def insert_one(self, job: NewJob) -> bool:
-        """A whole enqueue of a plain job. False if it exists or its queue may have a capacity."""
-        profile = job.profile
-        values = (profile.queue, lane_of(profile), profile.task, profile.options, profile.queue)
-        return self._round_trip(self._render(_INSERT_ONE, job.id, job.args, *values)).matched == 1
+        """A whole enqueue of a plain or labelled job, unless it exists or may meet a capacity."""
+        sql = self._render(_INSERT_ONE, labelled_values(job), job.profile.queue)
+        return self._round_trip(sql).matched == 1
+
+    def insert_labelled(self, jobs: Sequence[NewJob]) -> bool:
+        head, now = self._render(f"{_INSERT_LABELLED} VALUES "), self.now()
+        rows = (f"({literal(labelled_values(job))},'ready',{now},{now})" for job in jobs)
+        self._held += [head + ",".join(batch) for batch in batches(rows)]
+        return True
 
     def insert_plain(self, jobs: Sequence[NewJob]) -> None:
         head, now = self._render(f"{_INSERT_PLAIN} VALUES "), self.now()
@@ -142,7 +153,11 @@ class MysqlTables(ServerTables):
             alike.setdefault(tuple(values), []).append(seq)
         assignments = ", ".join(f"{column} = ?" for column in columns)
         for same, seqs in alike.items():
-            self.execute(f"UPDATE {{by_seq}} SET {assignments} WHERE seq {{in_ints}}", *same, seqs)
+            values = list(same)
+            if "errors" in columns and (errors := values[at := columns.index("errors")]):
+                values[at] = _newest_lines(errors, self._connection.largest_packet)
+            sql = f"UPDATE {{by_seq}} SET {assignments} WHERE seq {{in_ints}}"
+            self.execute(sql, *values, seqs)
 
     def tally(self, changes: Tally) -> None:
         shard = random.randrange(SHARDS)
@@ -152,6 +167,12 @@ class MysqlTables(ServerTables):
             + ",".join(f"({literal(row)})" for row in rows)
             + " ON DUPLICATE KEY UPDATE amount = amount + VALUES(amount)"
         )
+
+
+def _newest_lines(text: str, room: int) -> str:
+    """Recording an error must not fail, so the oldest make way."""
+    data = text.encode()
+    return text if len(data) <= room else data[-room:].partition(b"\n")[2].decode()
 
 
 def _by_seq(values: Mapping[int, str]) -> Iterator[tuple[list[int], str]]:

@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jobyard.stores.sql.mysql.statements import NOW, inserts, render
+from jobyard.model.records import NewJob
+from jobyard.stores.sql.mysql.statements import (
+    LARGEST_PACKET,
+    NOW,
+    check_fits,
+    in_pieces,
+    inserts,
+    render,
+)
 from jobyard.stores.sql.server.visit import ServerVisit
 from jobyard.stores.sql.within.guests import Step, Steps
 from jobyard.stores.transactional.rows import Row
@@ -19,8 +27,8 @@ class MysqlVisit(ServerVisit):
     home_query = f"SELECT {_IDENTITY}"
 
     def identify(self, home: Sequence[Any]) -> Steps[bool]:
-        sql = f"SELECT {_IDENTITY}, {NOW}, @@autocommit"
-        ((identity, self.now, self._autocommit),) = yield from self.ask(sql)
+        sql = f"SELECT {_IDENTITY}, {NOW}, @@autocommit, {LARGEST_PACKET}"
+        ((identity, self.now, self._autocommit, self._packet),) = yield from self.ask(sql)
         self.sees_the_past = True
         return bool(identity == home[0])
 
@@ -46,11 +54,25 @@ class MysqlVisit(ServerVisit):
             return []
         return [[one.decode() if isinstance(one, bytes) else one for one in row] for row in rows]
 
+    def _add(self, whole: list[list[NewJob]]) -> Steps[list[str]]:
+        # Before any insert, so that no flow is left in the transaction without its members.
+        for tree in whole:
+            for job in tree:
+                for text in (job.args, job.profile.follow_ups or ""):
+                    check_fits(len(text.encode()), self._packet, self.location)
+        return (yield from super()._add(whole))
+
     def insert(self, rows: Sequence[Row]) -> Steps[None]:
         self._inserted = 0
         for statement in inserts("INSERT IGNORE", self.namespace, rows):
-            yield Step(statement)
+            steps, clearing = [statement], None
+            if len(statement) > self._packet:  # The server would close the caller's connection.
+                steps, clearing = in_pieces(statement, self._packet, self.location)
+            for step in steps:
+                yield Step(step)
             self._inserted += (yield Step("SELECT ROW_COUNT()"))[0][0]
+            if clearing:
+                yield Step(clearing)
 
     def which_were_inserted(self, rows: list[Row]) -> Steps[list[Row]]:
         if self._inserted == len(rows):

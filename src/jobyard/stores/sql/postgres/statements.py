@@ -12,7 +12,7 @@ from msgspec import structs
 from jobyard.model.times import MINUTE
 from jobyard.stores.sql.server.connection import FROZEN_AFTER
 from jobyard.stores.sql.statements import READY_IN, READY_ORDER, Values, numbered, usual_words
-from jobyard.stores.sql.tables import CLAIMED_WITH, PLAIN_COLUMNS
+from jobyard.stores.sql.tables import CLAIMED_WITH, LABELLED_COLUMNS, PLAIN_COLUMNS
 from jobyard.stores.transactional.rows import COLUMNS, Row
 from jobyard.stores.transactional.tables import CURRENT
 
@@ -46,14 +46,27 @@ _INSERT_PLAIN = f"""INSERT INTO {{jobs}} ({PLAIN_COLUMNS})
 _BATCH = "FROM json_each_text($5)"
 SKIPPING_STORED = " ON CONFLICT (id) DO NOTHING"
 INSERT_RUN = f"{_INSERT_PLAIN} {_BATCH} {SKIPPING_STORED}"
+_READY_NOW = f"'ready', (SELECT {_STARTED}), (SELECT {_STARTED})"
+# $1 holds the `labelled_values` of each job.
+_LABELLED = f"""INSERT INTO {{jobs}} ({LABELLED_COLUMNS})
+    SELECT v ->> 0, v ->> 1, v ->> 2, (v ->> 3)::integer, v ->> 4, v ->> 5, v ->> 6, v ->> 7,
+        {_READY_NOW}
+    FROM jsonb_array_elements($1) AS v"""
+INSERT_LABELLED = _LABELLED + SKIPPING_STORED
 
-# These two are a whole enqueue, so they bring their settings along. They add nothing to a queue
-# that may have a capacity: the general path looks closer.
-_UNBOUNDED = f"""WHERE (SELECT concat({BRIEF_WAITS}, {_DURABLE})) <> '' AND NOT EXISTS (
+
+# Each ADD is a whole enqueue, so it brings its settings along. It adds nothing to a queue that may
+# have a capacity: the general path looks closer.
+def _if_unbounded(queue: str) -> str:
+    return f"""WHERE (SELECT concat({BRIEF_WAITS}, {_DURABLE})) <> '' AND NOT EXISTS (
     SELECT 1 FROM {{entries}}
-    WHERE kind = 'queue' AND name = $1 AND part = '' AND value LIKE '%capacity%')"""
-ADD_RUN = f"{_INSERT_PLAIN} {_BATCH} {_UNBOUNDED}"
-ADD_ONE = f"{_INSERT_PLAIN} FROM (VALUES ($5, $6)) AS job (key, value) {_UNBOUNDED}"
+    WHERE kind = 'queue' AND name = {queue} AND part = '' AND value LIKE '%capacity%')"""
+
+
+ADD_RUN = f"{_INSERT_PLAIN} {_BATCH} {_if_unbounded('$1')}"
+ADD_LABELLED = f"{_LABELLED} {_if_unbounded('ANY($2::text[])')}"
+ADD_ONE = f"""INSERT INTO {{jobs}} ({LABELLED_COLUMNS})
+    SELECT $1, $2, $3, $4, $5, $6, $7, $8, {_READY_NOW} {_if_unbounded("$3")} {SKIPPING_STORED}"""
 
 # $1 queue, $2 room, $3 slots, $4 token, $5 lease. It stops at the first careful job past the slots.
 CLAIM = f"""WITH picked AS (

@@ -15,13 +15,19 @@ from jobyard.stores.contract import check_version
 from jobyard.stores.sql.postgres import checkup, statements, wakeups
 from jobyard.stores.sql.postgres.connection import PostgresConnection, settings_of
 from jobyard.stores.sql.postgres.statements import render
-from jobyard.stores.sql.postgres.tables import PostgresTables, args_by_id, plain_values
+from jobyard.stores.sql.postgres.tables import (
+    PostgresTables,
+    args_by_id,
+    labelled_batch,
+    plain_values,
+)
 from jobyard.stores.sql.postgres.visit import PostgresVisit
 from jobyard.stores.sql.server.address import address_of, switch
 from jobyard.stores.sql.server.store import ServerStore
+from jobyard.stores.sql.tables import labelled_values
 from jobyard.stores.sql.tallies import SHARDS
 from jobyard.stores.transactional.claiming import is_throttled
-from jobyard.stores.transactional.store import are_plain
+from jobyard.stores.transactional.store import are_plain_or_labelled
 from jobyard.stores.transactional.tables import QueueSurvey, Tables
 
 T = TypeVar("T")
@@ -82,22 +88,24 @@ class PostgresStore(ServerStore[PostgresConnection]):
     # The short ways of a plain job
 
     def add(self, jobs: Sequence[NewJob], *, waive_capacity: bool = False) -> list[str]:
-        if jobs and are_plain(jobs) and self._add_run(jobs):
+        if jobs and are_plain_or_labelled(jobs) and self._add_at_once(jobs):
             self._notify()
             return [job.id for job in jobs]
         return super().add(jobs, waive_capacity=waive_capacity)
 
-    def _add_run(self, jobs: Sequence[NewJob]) -> bool:
-        """Add jobs that share a profile. False if that added none."""
-        first, profile = jobs[0], jobs[0].profile
+    def _add_at_once(self, jobs: Sequence[NewJob]) -> bool:
+        """Add plain or labelled jobs in one statement. False if that added none."""
+        profile = jobs[0].profile
+        values: Sequence[Any]
         if len(jobs) == 1:
-            sql, values = statements.ADD_ONE, (*plain_values(profile), first.id, first.args)
-            return self._run(partial(self._insert, [sql + statements.SKIPPING_STORED], values))
-        if any(job.profile is not profile and job.profile != profile for job in jobs):
-            return False
+            return self._run(partial(self._insert, [statements.ADD_ONE], labelled_values(jobs[0])))
+        if profile.plain and all(job.profile is profile or job.profile == profile for job in jobs):
+            sql, values = statements.ADD_RUN, (*plain_values(profile), args_by_id(jobs))
+        else:
+            queues = statements.array(list({job.profile.queue for job in jobs}))
+            sql, values = statements.ADD_LABELLED, (labelled_batch(jobs), queues)
         # Looking for each id before inserting it is slow, so that is left for a second try.
-        tries = [statements.ADD_RUN + statements.SKIPPING_STORED, statements.ADD_RUN]
-        return self._run(partial(self._insert, tries, (*plain_values(profile), args_by_id(jobs))))
+        return self._run(partial(self._insert, [sql + statements.SKIPPING_STORED, sql], values))
 
     def _insert(
         self, tries: list[str], values: Sequence[Any], connection: PostgresConnection, _: float

@@ -16,7 +16,7 @@ from jobyard.stores.sql.postgres.connection import PostgresConnection, Statement
 from jobyard.stores.sql.postgres.statements import render
 from jobyard.stores.sql.server.tables import ServerTables
 from jobyard.stores.sql.statements import Values
-from jobyard.stores.sql.tables import FIRST_IN_LINE
+from jobyard.stores.sql.tables import FIRST_IN_LINE, labelled_values
 from jobyard.stores.sql.tallies import SHARDS
 from jobyard.stores.transactional.rows import Row, lane_of
 from jobyard.stores.transactional.tables import Tally
@@ -93,6 +93,11 @@ class PostgresTables(ServerTables):
         for profile, run in groupby(jobs, attrgetter("profile")):
             self.execute(statements.INSERT_RUN, *plain_values(profile), args_by_id(list(run)))
 
+    def insert_labelled(self, jobs: Sequence[NewJob]) -> bool:
+        self.has_news = True
+        self.execute(statements.INSERT_LABELLED, labelled_batch(jobs))
+        return True
+
     def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
         by_seq = json.encode({seq: (token, result) for seq, result in results.items()})
         seqs = self.array(list(results))
@@ -119,6 +124,10 @@ class PostgresTables(ServerTables):
 
 def plain_values(profile: Profile) -> tuple[str, int, str, str | None]:
     return profile.queue, lane_of(profile), profile.task, profile.options
+
+
+def labelled_batch(jobs: Sequence[NewJob]) -> bytes:
+    return json.encode(list(map(labelled_values, jobs)))
 
 
 def args_by_id(jobs: Sequence[NewJob]) -> bytes:

@@ -12,13 +12,15 @@ from msgspec import json, structs
 
 from jobyard.model.records import NewJob
 from jobyard.stores.sql.statements import Values, usual_words
-from jobyard.stores.sql.tables import PLAIN_COLUMNS, SqlTables
+from jobyard.stores.sql.tables import LABELLED_COLUMNS, PLAIN_COLUMNS, SqlTables, labelled_values
 from jobyard.stores.transactional.rows import COLUMNS, Row, lane_of
 from jobyard.stores.transactional.tables import Collision, Tally
 
+_LABELLED = f"""INSERT OR IGNORE INTO {{jobs}} ({LABELLED_COLUMNS})
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 'ready', ?9, ?9)"""
 # The WHERE is the whole of the check for a capacity: the general path looks closer.
-_INSERT_ONE = f"""INSERT INTO {{jobs}} ({PLAIN_COLUMNS})
-    SELECT ?1, ?2, 'ready', ?3, ?4, ?5, ?6, ?7, ?7
+_INSERT_ONE = f"""INSERT INTO {{jobs}} ({LABELLED_COLUMNS})
+    SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 'ready', ?9, ?9
     WHERE NOT EXISTS (SELECT 1 FROM {{entries}} WHERE kind = 'queue' AND name = ?3)
     ON CONFLICT DO NOTHING"""
 _INSERT_RUN = f"""INSERT OR IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})
@@ -80,10 +82,12 @@ class SqliteTables(SqlTables):
         return json.encode(values).decode()
 
     def insert_one(self, job: NewJob) -> bool:
-        """Insert a plain job in one statement, unless it exists or its queue has settings."""
-        profile = job.profile
-        values = (profile.queue, lane_of(profile), profile.task, profile.options, self._now)
-        return self.execute(_INSERT_ONE, job.id, job.args, *values) == 1
+        """Insert a plain or labelled job, unless it exists or its queue has settings."""
+        return self.execute(_INSERT_ONE, *labelled_values(job), self._now) == 1
+
+    def insert_labelled(self, jobs: Sequence[NewJob]) -> bool:
+        self._execute_many(_LABELLED, [(*labelled_values(job), self._now) for job in jobs])
+        return True
 
     def insert_plain(self, jobs: Sequence[NewJob]) -> None:
         for profile, run in groupby(jobs, attrgetter("profile")):
