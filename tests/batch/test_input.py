@@ -32,7 +32,7 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, typed):
     assert items_of(tmp_path / "typed.txt.gz", gzip.compress(typed.encode())) == clean
 
 
-@pytest.mark.parametrize("data", ["a\nb\n".encode("utf-16"), gzip.compress(b"a\nb\n")])
+@pytest.mark.parametrize("data", ["a\nb\n".encode("utf-16"), gzip.compress(b"a\nb\n", mtime=0)])
 def test_a_file_that_is_not_text_is_refused_whole(tmp_path, data):
     with pytest.raises(FileError, match="not UTF-8 text"):
         items_of(tmp_path / "in.txt", data)
