@@ -25,7 +25,7 @@ class Where:
     def open(self, target: str | None) -> App:
         if self.store:
             os.environ["JOBYARD_STORE"] = self.store  # For an app that connects as it is imported.
-        app = load_app(target) if target else App()
+        app = App() if target is None else load_app(target)
         broker = self.broker or (None if app.settings.broker else self._broker_of_environment(app))
         given = {"store": self.store, "namespace": self.namespace, "broker": broker}
         if overrides := {name: value for name, value in given.items() if value is not None}:
@@ -46,7 +46,7 @@ class Target(Where):
     """module:attribute or file.py, to use that app's store and tasks."""
 
     def connect(self) -> App:
-        return self.open(self.app)
+        return self.open(self.app or None)
 
 
 ANY_STORE = Where()

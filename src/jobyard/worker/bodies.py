@@ -42,7 +42,9 @@ class Body(ABC):
 class ProcessBody(Body):
     killable = True
 
-    def __init__(self, app: App, launch: Launch, ends: wire.Ends, shared: bool) -> None:
+    def __init__(
+        self, app: App, launch: Launch, ends: wire.Ends, shared: bool, folder: str | None = None
+    ) -> None:
         lifeline, self._lifeline = os.pipe()
         settings = app.settings
         same = {"store": settings.url, "namespace": settings.namespace, "broker": settings.broker}
@@ -51,6 +53,7 @@ class ProcessBody(Body):
             self._process = subprocess.Popen(
                 [sys.executable, "-uP", "-c", "from jobyard.worker.process import main; main()"],
                 env=os.environ | {LAUNCH_VARIABLE: json.encode(start).decode()},
+                cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=2 if launch.stdout_to_stderr else None,
                 pass_fds=(*ends, lifeline),

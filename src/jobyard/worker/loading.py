@@ -32,6 +32,8 @@ def import_included(app: Client) -> None:
 
 def import_source(source: str) -> ModuleType:
     """Import a module by name, as seen from the current folder, or by the path of its file."""
+    if not source or (source.startswith(".") and not source.endswith(".py")):
+        raise ConfigurationError(f"expected module:attribute or file.py, not {source!r}")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     if not source.endswith(".py"):
@@ -39,13 +41,14 @@ def import_source(source: str) -> ModuleType:
     if not os.path.isfile(source):
         raise ConfigurationError(f"there is no file {source}")
     # By its real name, so that a module which imports it does not make a second app.
-    folder, name = os.path.split(os.path.abspath(source).removesuffix(".py"))
+    path = os.path.abspath(source)
+    folder, name = os.path.split(path.removesuffix(".py"))
     while os.path.isfile(os.path.join(folder, "__init__.py")):
         folder, package = os.path.split(folder)
         name = f"{package}.{name}"
     sys.path.insert(0, folder)
     module = _import(name.removesuffix(".__init__"))
-    if not (module.__file__ and os.path.samefile(module.__file__, source)):
+    if not (module.__file__ and os.path.samefile(module.__file__, path)):
         raise ConfigurationError(f"{source} has the name of another module, {name}; rename it")
     return module
 

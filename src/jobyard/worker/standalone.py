@@ -16,6 +16,9 @@ from jobyard.worker.supervisor import DEFAULT_CONCURRENCY, Supervisor
 if TYPE_CHECKING:
     from jobyard.app import App
 
+_FIRST_FOLDER = os.getcwd()
+"""Runners import the app from where the command did, even if that import changes the folder."""
+
 
 def process_worker(
     app: App,
@@ -35,7 +38,7 @@ def process_worker(
         _ = task.signature  # Annotations that cannot be used are found now, not by each job.
     return Supervisor(
         app,
-        lambda ends, shared: ProcessBody(app, launch, ends, shared),
+        lambda ends, shared: ProcessBody(app, launch, ends, shared, _FIRST_FOLDER),
         queues=queues,
         processes=processes or usable_cores(),
         concurrency=concurrency,
