@@ -99,3 +99,14 @@ def test_a_long_chain_of_returned_specs_has_the_last_result(app):
         assert job.result(0) == 2500
         assert job.remove()
         assert t.enqueued() == []
+
+
+def test_ctrl_c_ends_a_run_instead_of_failing_a_job(app):
+    @app.task
+    def interrupted() -> None:
+        raise KeyboardInterrupt
+
+    with app.testing() as t:
+        interrupted.enqueue()
+        with pytest.raises(KeyboardInterrupt):
+            t.run()

@@ -31,7 +31,10 @@ class _Undecodable(Exception):
 
 
 class Executor:
-    """The base of whatever runs jobs. `invoke` raises what the task does; `attempt` never."""
+    """The base of whatever runs jobs. `invoke` raises what the task does; `attempt` does not."""
+
+    interruptions: tuple[type[BaseException], ...] = ()
+    """These are aimed at the program, so `attempt` lets them through."""
 
     def __init__(self, app: App) -> None:
         self.app = app
@@ -44,12 +47,16 @@ class Executor:
         variables = contextvars.copy_context()
         try:
             return variables.run(self._returned, context, self.invoke(context, variables))
+        except self.interruptions:
+            raise
         except BaseException as error:
             return _raised(context, error)
 
     async def aattempt(self, context: JobContext) -> Ending:
         try:
             return self._returned(context, await self.ainvoke(context))
+        except self.interruptions:
+            raise
         except BaseException as error:
             return _raised(context, error)
 

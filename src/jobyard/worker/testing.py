@@ -47,6 +47,7 @@ class _CalledContext(JobContext):
 
 class Testing(Executor):
     __test__ = False  # Not a test class, whatever pytest makes of the name.
+    interruptions = (KeyboardInterrupt,)
 
     def __enter__(self) -> Self:
         import_included(self.app)
