@@ -281,6 +281,9 @@ class Supervisor:
         if left := self.load + len(self._harvest.outcomes):
             log.warning("leaving %d jobs to be rescued when their leases lapse", left)
         runners = [runner for pool in self._pools for runner in pool.runners]
+        for starting in [one for one in runners if one.body.killable and not one.is_up]:
+            runners.remove(starting)
+            starting.bury()  # It would wake to closed pipes, and complain.
         for runner in runners:
             runner.dismiss()
         deadline = monotonic() + _DISMISSAL
