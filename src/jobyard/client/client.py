@@ -254,11 +254,14 @@ class Client(Registry):
     ) -> Iterator[JobInfo]:
         """Matching jobs, newest first, fetched as they are needed."""
         given = {"queue": queue, "task": task, "group": group, "label": label, "parent": parent}
+        filters: dict[str, Any] = {
+            name: names.key(name, value) for name, value in given.items() if value is not None
+        }
         query = Query(
             states=states_of(state),
             since=to_instant(aware("since", since)) if since else None,
             until=to_instant(aware("until", until)) if until else None,
-            **{name: names.key(name, value) for name, value in given.items() if value is not None},
+            **filters,
         )
         return self._pages(query)
 
