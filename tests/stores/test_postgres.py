@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import socket
 import threading
 import time
 
@@ -14,7 +15,7 @@ from jobyard import App, Spec, StoreUnavailable
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.records import Query
 from jobyard.stores import open_store
-from jobyard.stores.sql.postgres import checkup
+from jobyard.stores.sql.postgres import checkup, tables
 from tests.support import backlog
 from tests.support.backends import running
 from tests.support.backends.postgres import UNPRIVILEGED
@@ -242,3 +243,33 @@ def test_other_spellings_and_a_list_of_hosts(url, namespace, scheme):
     spelled = url.replace("postgresql", scheme).replace("@", f"@127.0.0.1:{free_port()},")
     with contextlib.closing(open_store(f"{spelled}?ssl=disable", namespace)) as store:
         assert store.migrate() == 1
+
+
+def test_silent_hosts_share_one_deadline_and_leave_time_for_the_last(url, namespace):
+    start, _, address = url.partition("@")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hosts = f"127.0.0.1:{silent.getsockname()[1]},"
+        with contextlib.closing(open_store(f"{start}@{hosts}{address}", namespace)) as store:
+            wait_until(lambda: _answers(store))
+        began = time.monotonic()
+        with pytest.raises(StoreUnavailable, match="does not answer"):
+            open_store(f"{start}@{(hosts * 30)[:-1]}/db").migrate()
+        assert time.monotonic() - began < 30
+
+
+def _answers(store):
+    with contextlib.suppress(StoreUnavailable):
+        return store.now()
+
+
+def test_the_follow_ups_of_many_endings_are_inserted_in_order_in_parts(store, monkeypatch):
+    monkeypatch.setattr(tables, "_LARGEST_BATCH", 500)
+    yard = Driver(store)
+    yard.add(*(Spec(name, on_finish=Spec(name.upper(), {"text": "x" * 400})) for name in "abcde"))
+    yard.complete(*yard.claim())
+    assert yard.claim() == list("ABCDE")
+
+
+def test_a_misspelt_option_value_is_no_outage(url):
+    with pytest.raises(ConfigurationError, match="sslmode"):
+        open_store(f"{url}?sslmode=requried").migrate()

@@ -10,13 +10,12 @@ from typing import Any
 import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
-from psycopg.conninfo import make_conninfo
-from psycopg.pq.abc import PGresult
+from psycopg.conninfo import conninfo_attempts, make_conninfo
+from psycopg.pq.abc import PGconn, PGresult
 
 from jobyard.model.errors import ConfigurationError, StoreUnavailable
 from jobyard.stores.sql.server.address import Address
 from jobyard.stores.sql.server.connection import (
-    CONNECT_TIME,
     Connection,
     Locked,
     Lost,
@@ -28,7 +27,9 @@ from jobyard.stores.transactional.tables import Collision
 Statement = tuple[str, Sequence[str | bytes | int | None]]
 
 # libpq gives no code for a failure to connect.
-_REFUSAL = re.compile(r"authentication failed|does not exist|no password supplied|pg_hba\.conf")
+_REFUSAL = re.compile(
+    r"authentication failed|does not exist|no password supplied|pg_hba\.conf|invalid \w+ value"
+)
 _IS_BEING_SERVED = """SELECT 1 FROM pg_stat_activity WHERE state = 'active'
     AND starts_with(query, $1) AND COALESCE(wait_event_type, '') NOT IN ('Client', 'Lock')"""
 _FAILED = pq.ExecStatus.FATAL_ERROR
@@ -59,15 +60,44 @@ def settings_of(address: Address) -> dict[str, str]:
     return settings
 
 
+def _connect(settings: Mapping[str, str], deadline: float) -> PGconn:
+    """Not `psycopg.connect`, whose timeout starts again for each address of each host."""
+    try:
+        attempts = conninfo_attempts(settings)
+    except psycopg.Error as error:
+        raise Lost(str(error)) from None
+    errors = []
+    for attempt in attempts:
+        share = (deadline - monotonic()) / (1 if attempt is attempts[-1] else 2)
+        pg = pq.PGconn.connect_start(make_conninfo("", **attempt).encode())
+        try:
+            _shake_hands(pg, monotonic() + share)
+            return pg
+        except Lost as error:
+            errors.append(str(error))
+            pg.finish()
+    message = "; ".join(dict.fromkeys(errors))
+    raise (Refused if _REFUSAL.search(message) else Lost)(message)
+
+
+def _shake_hands(pg: PGconn, deadline: float) -> None:
+    step: int = pq.PollingStatus.WRITING
+    while step != pq.PollingStatus.OK:
+        if step == pq.PollingStatus.FAILED or pg.status == pq.ConnStatus.BAD:
+            raise Lost(pg.error_message.decode(errors="replace"))
+        poll = select.poll()  # Anew, as libpq may change its socket.
+        is_reading = step == pq.PollingStatus.READING
+        poll.register(pg.socket, select.POLLIN if is_reading else select.POLLOUT)
+        if not poll.poll(max(0, deadline - monotonic()) * 1000):
+            raise Lost("the server does not answer")
+        step = pg.connect_poll()
+    pg.nonblocking = 1
+
+
 class PostgresConnection(Connection):
     def __init__(self, settings: Mapping[str, str], location: str, deadline: float) -> None:
         self._settings, self._location = settings, location
-        hosts = settings.get("host", "").count(",") + 1
-        timeout = max(CONNECT_TIME, int((deadline - monotonic()) / hosts))
-        try:
-            self._owner = psycopg.connect(make_conninfo(**settings), connect_timeout=timeout)
-        except psycopg.Error as error:
-            raise (Refused if _REFUSAL.search(str(error)) else Lost)(str(error)) from None
+        self._owner = psycopg.Connection(_connect(settings, deadline))
         self._pg = self._owner.pgconn
         self._loader = Transformer(self._owner)
         self._socket = select.poll()

@@ -101,9 +101,11 @@ class PostgresStore(ServerStore[PostgresConnection]):
             return self._run(partial(self._insert, [statements.ADD_ONE], labelled_values(jobs[0])))
         if profile.plain and all(job.profile is profile or job.profile == profile for job in jobs):
             sql, values = statements.ADD_RUN, (*plain_values(profile), args_by_id(jobs))
-        else:
+        elif any(job.profile.labelled for job in jobs):
             queues = statements.array(list({job.profile.queue for job in jobs}))
             sql, values = statements.ADD_LABELLED, (labelled_batch(jobs), queues)
+        else:  # `insert_plain` sends each run's profile only once.
+            return False
         # Looking for each id before inserting it is slow, so that is left for a second try.
         return self._run(partial(self._insert, [sql + statements.SKIPPING_STORED, sql], values))
 

@@ -1,7 +1,7 @@
 """One PostgreSQL transaction. Writes whose answer nobody needs go with the next round trip."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from itertools import groupby
 from operator import attrgetter
@@ -24,6 +24,9 @@ from jobyard.stores.transactional.tables import Tally
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", ())
 _SET_UP: Statement = (statements.SET_UP, ())
 _COMMIT: Statement = ("COMMIT", ())
+
+# A jsonb value holds 256 MiB, and one batch of endings may bring more follow-ups than that.
+_LARGEST_BATCH = 32 * 2**20
 
 
 class PostgresTables(ServerTables):
@@ -109,7 +112,8 @@ class PostgresTables(ServerTables):
 
     def _insert(self, rows: Sequence[Row], keys: Sequence[str]) -> None:
         self.has_news = True
-        self.execute(statements.INSERT, json.encode(list(map(structs.astuple, rows))))
+        for batch in _encoded(list(map(structs.astuple, rows))):
+            self.execute(statements.INSERT, batch)
 
     def update(self, columns: Sequence[str], changes: Sequence[Sequence[Any]]) -> None:
         self.has_news |= "state" in columns
@@ -120,6 +124,16 @@ class PostgresTables(ServerTables):
     def tally(self, changes: Tally) -> None:
         rows = [(*key, amount) for key, amount in changes.items()]
         self.execute(statements.TALLY, json.encode(rows), random.randrange(SHARDS))
+
+
+def _encoded(rows: list[tuple[Any, ...]]) -> Iterator[bytes]:
+    batch = json.encode(rows)
+    if len(batch) <= _LARGEST_BATCH or len(rows) == 1:
+        yield batch
+    else:
+        del batch
+        yield from _encoded(rows[: len(rows) // 2])
+        yield from _encoded(rows[len(rows) // 2 :])
 
 
 def plain_values(profile: Profile) -> tuple[str, int, str, str | None]:
