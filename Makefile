@@ -7,7 +7,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/compress_stdlib.py
 
 test: .venv/installed
-	.venv/bin/pytest -n 6 --dist loadgroup $(ARGS)
+	.venv/bin/pytest -n 7 --dist loadgroup $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -35,11 +35,18 @@ def pytest_generate_tests(metafunc):
         return
     only = metafunc.definition.get_closest_marker("stores")
     chosen = metafunc.config.getoption("stores").split(",")
-    # One process runs all of a server's tests, so that the server starts once.
+    # A server starts once in each process that uses it, so its tests are kept in two groups.
+    half = "workers" if "fleet" in metafunc.fixturenames else "contract"
+    shares_server = "backend" in metafunc.fixturenames
     metafunc.parametrize(
         "store_name",
         [
-            pytest.param(name, marks=[] if name == "sqlite" else pytest.mark.xdist_group(name))
+            pytest.param(
+                name,
+                marks=[pytest.mark.xdist_group(f"{name}-{half}")]
+                if shares_server and name != "sqlite"
+                else [],
+            )
             for name in chosen
             if not only or name in only.args
         ],

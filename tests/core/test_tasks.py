@@ -153,7 +153,14 @@ def test_a_file_that_cannot_be_opened_is_unavailable_until_it_can(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["redis://:hunter2@h", "mysql://u:hun@t/e#r2@h/db", "postgresql://h/db?password=hunter2"]
+    "url",
+    [
+        "redis://:hunter2@h",
+        "redis://u:hun?key=r2@h",
+        "redis://h:1/0?password=hun@r2",
+        "mysql://u:hun@t/e#r2@h/db",
+        "postgresql://h/db?password=hunter2",
+    ],
 )
 def test_urls_are_shown_without_their_passwords(url):
     assert "***" in redacted(url)

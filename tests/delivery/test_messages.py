@@ -71,6 +71,7 @@ def essence(tree):
     found = []
     for job in tree:
         fields = msgspec.structs.asdict(job.profile)
+        del fields["plain"], fields["labelled"]  # Only hints, and a message always names its id.
         follow_ups = msgspec.json.decode(fields["follow_ups"] or "{}", type=FollowUps)
         fields["follow_ups"] = [essence(follow_ups.on_failure), essence(follow_ups.on_finish)]
         fields["options"] = json.loads(fields["options"] or "{}")

@@ -104,6 +104,14 @@ def test_notices_are_merged_and_the_last_job_gets_one(app, url, namespace):
             app.enqueue(Spec("next"))
 
 
+def test_notices_cost_a_producer_no_second_connection(backend, url, namespace):
+    with contextlib.closing(App(f"{url}?application_name={namespace}", namespace=namespace)) as app:
+        for _ in range(500):
+            app.enqueue(Spec("job"))
+        sessions = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s"
+        assert len(backend.execute(sessions, namespace)) == 1
+
+
 def test_no_notice_is_sent_from_a_callers_transaction_or_with_wakeups_off(app, url, namespace):
     with (
         psycopg.connect(url, autocommit=True) as listener,

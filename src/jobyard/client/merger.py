@@ -33,18 +33,26 @@ class Merger:
         self._calls: deque[_Call] = deque()
         self._arrival = threading.Condition()
         self._serving = False
+        self._gathering: asyncio.AbstractEventLoop | None = None
 
     def add(self, jobs: Sequence[NewJob]) -> asyncio.Future[list[str]]:
         if self._pid != os.getpid():  # The thread did not survive the fork.
             self._reset()
-        future = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self._calls.append(_Call(jobs, future))
+        if self._gathering is not loop:  # Other calls of this turn of the loop share the commit.
+            self._gathering = loop
+            loop.call_soon(self._announce)
+        return future
+
+    def _announce(self) -> None:
+        self._gathering = None
         with self._arrival:
-            self._calls.append(_Call(jobs, future))
             self._arrival.notify()
             if not self._serving:
                 self._serving = True
                 threading.Thread(target=self._serve, name="jobyard-enqueue", daemon=True).start()
-        return future
 
     def _serve(self) -> None:
         while calls := self._next_calls():

@@ -1,7 +1,12 @@
 """Job ids: UUIDv7, made in runs so that a bulk enqueue pays for randomness once."""
 
 import os
+import random
 import time
+
+# Ids are no secret, and os.urandom would give up the GIL at each enqueue.
+_random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
 
 _DIGITS = "0123456789abcdef"
 _SUFFIXES = [a + b + c for a in _DIGITS for b in _DIGITS for c in _DIGITS]
@@ -22,5 +27,5 @@ def new_ids(count: int) -> list[str]:
 def _prefix() -> str:
     """All but the last three digits: the time to a 4096th of a millisecond, then 48 random bits."""
     millis, nanos = divmod(time.time_ns(), 1_000_000)
-    clock, noise = f"{millis:012x}", os.urandom(6).hex()
+    clock, noise = f"{millis:012x}", f"{_random.getrandbits(48):012x}"
     return f"{clock[:8]}-{clock[8:]}-7{_SUFFIXES[nanos // 245]}-8{noise[:3]}-{noise[3:]}"

@@ -1,13 +1,15 @@
 """Store URLs."""
 
 import re
+from itertools import groupby
 
 from jobyard.model.errors import ConfigurationError
 
 DEFAULT_URL = "sqlite:///jobyard.db"
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)(\+[A-Za-z0-9_]+)?://")
-_SECRET_PARAMETER = re.compile(r"([?&][^=&]*(?:pass|pwd|secret|token|key)[^=&]*=)[^&]*", re.I)
+_PASSWORD = re.compile(r"://[^:]*:(.*)@", re.S)
+_SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key)[^=&]*=([^&]*)", re.I)
 
 
 def scheme_of(url: str) -> str:
@@ -23,10 +25,9 @@ def scheme_of(url: str) -> str:
 
 def redacted(url: str) -> str:
     """The URL without its secrets, even if the password holds an unescaped `@`, `/` or `#`."""
-    scheme, separator, rest = url.partition("://")
-    rest = _SECRET_PARAMETER.sub(r"\1***", rest)
-    credentials, at, address = rest.rpartition("@")
-    user, colon, _ = credentials.partition(":")
-    if colon:
-        rest = f"{user}:***{at}{address}"
-    return scheme + separator + rest
+    # Each kind of secret is found in the whole URL, since one may hold what looks like the other.
+    secret = [False] * len(url)
+    for match in (*_PASSWORD.finditer(url), *_SECRET_PARAMETER.finditer(url)):
+        secret[match.start(1) : match.end(1)] = [True] * len(match[1])
+    runs = groupby(zip(secret, url, strict=True), key=lambda pair: pair[0])
+    return "".join("***" if hidden else "".join(c for _, c in run) for hidden, run in runs)

@@ -104,4 +104,6 @@ def _weight(batch: list[Outcome]) -> int:
 
 
 def _other_weight(outcome: Outcome) -> int:
-    return len(outcome.error or "") + sum(len(job.args) + 500 for job in outcome.children or ())
+    return len(outcome.error or "") + sum(
+        len(job.args) + len(job.profile.follow_ups or "") + 500 for job in outcome.children or ()
+    )

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 POLL = 0.25
 """Seconds between claims when nothing wakes the worker."""
 
-_BESIDE_BACKLOG = 0.05
+_DRY_COST_SHARE = 0.02
+"""How much of its time a busy worker spends on claims that find nothing."""
 
 
 class _Mouth:
@@ -33,8 +34,8 @@ class _Mouth:
         self.pool = pool
         self.skip = skip
         self.ask_at = 0.0
-        self.dry_at = -math.inf
-        """When a claim last found nothing."""
+        self.rested_at = 0.0
+        """After a claim that found nothing, when another is worth its cost to a busy worker."""
         self.has_backlog = False
         self.unknown = 0
         """How many jobs of its last claim were of unknown tasks."""
@@ -70,9 +71,9 @@ class Intake:
 
     def rouse(self) -> None:
         """Something may have become ready. Beside a backlog, a dry pool need not look each time."""
-        pause = _BESIDE_BACKLOG if any(mouth.has_backlog for mouth in self._mouths) else 0
+        busy = any(mouth.has_backlog for mouth in self._mouths)
         for mouth in self._mouths:
-            mouth.ask_at = min(mouth.ask_at, mouth.dry_at + pause)
+            mouth.ask_at = min(mouth.ask_at, mouth.rested_at if busy else 0)
 
     def next_claim(self, now: float) -> float:
         """When a pool that has room will ask."""
@@ -89,14 +90,14 @@ class Intake:
     def _claim_for(self, mouth: _Mouth, slots: int, ahead: int) -> None:
         token = self.unanswered_token = new_token(self._worker)
         request = ClaimRequest(self._queues.order, token, self._lease, slots, ahead, mouth.skip)
-        claim = self._app.store.claim(request)
+        began, claim = monotonic(), self._app.store.claim(request)
         self.unanswered_token = None
         now, jobs = monotonic(), claim.jobs
         if claim.sweep_in is not None:
             self.sweep_at = now + claim.sweep_in / SECOND
         full = len(jobs) == slots + ahead
         mouth.has_backlog = full and ahead > 0
-        mouth.dry_at = -math.inf if jobs else now
+        mouth.rested_at = 0 if jobs else now + (now - began) / _DRY_COST_SHARE
         mouth.ask_at = 0 if full else now + min(POLL, (claim.retry_in or SECOND) / SECOND)
         known = self._known(claim)
         mouth.unknown = len(jobs) - len(known)
@@ -105,7 +106,7 @@ class Intake:
             mouth.pool.accept(known)
             self._mouths.sort(key=lambda other: other is not mouth)
             for other in self._mouths[1:]:  # On a limited queue, these jobs were in its way.
-                other.ask_at = min(other.ask_at, other.dry_at + _BESIDE_BACKLOG)
+                other.ask_at = min(other.ask_at, other.rested_at)
 
     def _known(self, claim: Claim) -> list[Claimed]:
         unknown = {job.task for job in claim.jobs}.difference(self._app.tasks)

@@ -69,9 +69,11 @@ ADD_ONE = f"""INSERT INTO {{jobs}} ({LABELLED_COLUMNS})
     SELECT $1, $2, $3, $4, $5, $6, $7, $8, {_READY_NOW} {_if_unbounded("$3")} {SKIPPING_STORED}"""
 
 # $1 queue, $2 room, $3 slots, $4 token, $5 lease. It stops at the first careful job past the slots.
+# It takes nothing if it meets a task in $6: looking past those is left to the general claim.
 CLAIM = f"""WITH picked AS (
-        SELECT array_agg(seq) AS seqs, array_agg(careful) AS carefuls FROM (
-            SELECT seq, careful FROM {READY_IN[False]} = $1
+        SELECT array_agg(seq) AS seqs, array_agg(careful) AS carefuls,
+            bool_or(task = ANY($6::text[])) AS has_skipped FROM (
+            SELECT seq, careful, task FROM {READY_IN[False]} = $1
             AND (expires_at IS NULL OR expires_at > {_STARTED})
             ORDER BY {READY_ORDER[False]} LIMIT $2::integer FOR UPDATE SKIP LOCKED
         ) AS first
@@ -80,6 +82,7 @@ CLAIM = f"""WITH picked AS (
         started_at = (SELECT {NOW}), lease_until = (SELECT {NOW} + $5)
     WHERE seq = ANY((
         SELECT seqs[:COALESCE(array_position(carefuls, 1, $3 + 1) - 1, $2)] FROM picked
+        WHERE NOT has_skipped
     )::bigint[])
     RETURNING {CLAIMED_WITH.format(args="args")}"""
 

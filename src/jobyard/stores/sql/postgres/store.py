@@ -116,7 +116,8 @@ class PostgresStore(ServerStore[PostgresConnection]):
         return bool(connection.run([(render(sql, self.namespace), values)])[0].command_tuples)
 
     def _claim(self, request: ClaimRequest, queues: list[QueueSurvey]) -> Claim:
-        if request.skip or any(queue.has_grouped or is_throttled(queue) for queue in queues):
+        coordinated = any(queue.has_grouped or is_throttled(queue) for queue in queues)
+        if coordinated or (request.skip and len(queues) > 1):
             return super()._claim(request, queues)
         claim = Claim([], 0)
         for queue in queues:
@@ -128,7 +129,7 @@ class PostgresStore(ServerStore[PostgresConnection]):
             claim.jobs += jobs
             if len(jobs) == room:
                 break
-        return claim
+        return super()._claim(request, queues) if request.skip and not claim.jobs else claim
 
     def _claim_plain(
         self,
@@ -140,7 +141,8 @@ class PostgresStore(ServerStore[PostgresConnection]):
         deadline: float,
     ) -> tuple[list[Claimed], int]:
         tables, token = self._tables(connection, deadline), request.token
-        rows = tables.commit_with(statements.CLAIM, queue, room, slots, token, request.lease)
+        skip = statements.array(request.skip)
+        rows = tables.commit_with(statements.CLAIM, queue, room, slots, token, request.lease, skip)
         rows.sort()
         shared = (queue, token)
         jobs = [Claimed(*row + shared) for row in rows]
@@ -183,8 +185,9 @@ class PostgresStore(ServerStore[PostgresConnection]):
         if self._wakes:
             self._notifier.notify()
 
-    def _send_notice(self) -> None:
-        self._run(lambda connection, _: connection.run([(f'NOTIFY "{self._channel}"', ())]))
+    def _send_notice(self) -> bool:
+        notice = [(f'NOTIFY "{self._channel}"', ())]
+        return self._pool.run_errand(lambda connection: connection.run(notice))
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         if not self._wakes:

@@ -15,12 +15,10 @@ from jobyard.stores.sql.postgres.connection import PostgresConnection
 from jobyard.stores.sql.server.connection import Lost
 from jobyard.stores.sql.server.store import Refused
 
-_SHARE = 0.08
-"""How much of its time a process may spend on notices. A busy server thus gets fewer."""
-
 # Seconds.
 _SHORTEST_GAP = 0.004
-_LONGEST_GAP = 0.2
+_LONGEST_GAP = 0.5
+_QUICK_NOTICE = 0.0004
 _SAVINGS = 0.2
 _LOOK_UP_EVERY = 0.25
 _PING_EVERY = 5
@@ -29,7 +27,8 @@ _PING_EVERY = 5
 class Notifier:
     """Sends the first notice at once, and one more at the end of a gap that had news."""
 
-    def __init__(self, send: Callable[[], object]) -> None:
+    def __init__(self, send: Callable[[], bool]) -> None:
+        """`send` is false if every connection was busy."""
         self._send = send
         self._start_over()
 
@@ -37,48 +36,59 @@ class Notifier:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._next_at = self._paid_at = 0.0
-        self._owed = self._trailing = False
+        self._owed_until = 0.0
+        """When to give up on the notice that is owed, and leave the news to the workers' poll."""
         self._trailer: threading.Thread | None = None
 
     def notify(self) -> None:
         if self._pid != os.getpid():
             self._start_over()
         with self._lock:
-            if self._trailing or monotonic() < self._next_at:
-                self._owed = True
-                if not self._trailing:
-                    # Refused as the interpreter shuts down. The workers' poll then finds the job.
-                    with contextlib.suppress(RuntimeError):
-                        trailer = threading.Thread(target=self._trail, name="jobyard-notify")
-                        trailer.daemon = True
-                        trailer.start()
-                        self._trailer, self._trailing = trailer, True
-                return
-            self._next_at = monotonic() + _SHORTEST_GAP
-        self._send_now()
+            self._owed_until = monotonic() + 2 * _LONGEST_GAP
+        self._send_if_due()
+        with self._lock:
+            if self._owed_until and not self._trailer:
+                trailer = threading.Thread(target=self._trail, name="jobyard-notify", daemon=True)
+                with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+                    trailer.start()
+                    self._trailer = trailer
 
     def _trail(self) -> None:
         while True:
-            sleep(max(0, self._next_at - monotonic()))
+            sleep(max(_SHORTEST_GAP / 4, self._next_at - monotonic()))
             with self._lock:
-                self._trailing, self._owed = self._owed, False
-                if not self._trailing:
+                if self._owed_until < monotonic():
+                    self._trailer = None
                     return
-            self._send_now()
+            self._send_if_due()
 
-    def _send_now(self) -> None:
-        began = monotonic()
-        with contextlib.suppress(JobyardError):
-            self._send()
+    def _send_if_due(self) -> None:
+        with self._lock:
+            began = monotonic()
+            if began < self._next_at or not self._owed_until:
+                return
+            owed_until, self._owed_until = self._owed_until, 0.0
+            self._next_at = began + _SHORTEST_GAP
+        sent = True
+        with contextlib.suppress(Lost, JobyardError):
+            sent = self._send()
         now = monotonic()
-        paid_at = max(self._paid_at, began - _SAVINGS) + (now - began) / _SHARE
-        self._paid_at = min(paid_at, now + _LONGEST_GAP)
-        self._next_at = max(self._paid_at, began + _SHORTEST_GAP)
+        with self._lock:
+            if not sent:
+                self._owed_until = max(self._owed_until, owed_until)
+            paid_at = max(self._paid_at, began - _SAVINGS) + _gap_earned(now - began)
+            self._paid_at = min(paid_at, now + _LONGEST_GAP)
+            self._next_at = max(self._paid_at, self._next_at)
 
     def finish(self) -> None:
-        """Wait for a notice that is still owed, which would otherwise connect anew."""
-        if self._trailer and self._pid == os.getpid():
-            self._trailer.join(2 * _LONGEST_GAP)
+        """Wait for a notice that is still owed."""
+        if (trailer := self._trailer) and self._pid == os.getpid():
+            trailer.join(2 * _LONGEST_GAP)
+
+
+def _gap_earned(took: float) -> float:
+    """Notices get at most a sixth of a process's time, and far less from a server that is busy."""
+    return took * (6 + took / _QUICK_NOTICE)
 
 
 def listen(

@@ -16,6 +16,7 @@ SIZE = 8
 
 # A firewall may drop an idle connection without a word, and its next call would wait in vain.
 _LONGEST_REST = 60
+_ERRAND_PATIENCE = 0.5
 
 
 class Pool(Generic[C]):
@@ -33,17 +34,15 @@ class Pool(Generic[C]):
         _inherited.extend(self._idle)
         self._idle.clear()
         self._lock = threading.Lock()
+        self._errand = threading.Lock()
         self._free = SIZE
         self._waiting: deque[threading.Event] = deque()
 
     def take(self, deadline: float) -> C:
         self._take_place(deadline)
         try:
-            try:
-                connection, since = self._idle.pop()
-            except IndexError:
-                pass
-            else:
+            if idle := self._pop_idle() or self._idle_after_errand():
+                connection, since = idle
                 if monotonic() - since < _LONGEST_REST:
                     return connection
                 connection.close()
@@ -54,6 +53,36 @@ class Pool(Generic[C]):
         except BaseException:
             self._give_place()
             raise
+
+    def _pop_idle(self) -> tuple[C, float] | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _idle_after_errand(self) -> tuple[C, float] | None:
+        if not self._errand.acquire(timeout=_ERRAND_PATIENCE):
+            return None
+        try:
+            return self._pop_idle()
+        finally:
+            self._errand.release()
+
+    def run_errand(self, work: Callable[[C], object]) -> bool:
+        """Do something brief and optional on an idle connection, if there is one.
+
+        It never causes another to be opened: a server has few, and producers may be many.
+        """
+        with self._errand:
+            if (idle := self._pop_idle()) is None:
+                return False
+            try:
+                work(idle[0])
+            except BaseException:
+                idle[0].close()
+                raise
+            self._idle.append((idle[0], monotonic()))
+            return True
 
     def give_back(self, connection: C) -> None:
         self._idle.append((connection, monotonic()))

@@ -16,13 +16,14 @@ from jobyard.stores.sql.tables import LABELLED_COLUMNS, PLAIN_COLUMNS, SqlTables
 from jobyard.stores.transactional.rows import COLUMNS, Row, lane_of
 from jobyard.stores.transactional.tables import Collision, Tally
 
-_LABELLED = f"""INSERT OR IGNORE INTO {{jobs}} ({LABELLED_COLUMNS})
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 'ready', ?9, ?9)"""
 # The WHERE is the whole of the check for a capacity: the general path looks closer.
 _INSERT_ONE = f"""INSERT INTO {{jobs}} ({LABELLED_COLUMNS})
     SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 'ready', ?9, ?9
     WHERE NOT EXISTS (SELECT 1 FROM {{entries}} WHERE kind = 'queue' AND name = ?3)
     ON CONFLICT DO NOTHING"""
+_INSERT_LABELLED = f"""INSERT OR IGNORE INTO {{jobs}} ({LABELLED_COLUMNS})
+    SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(8))}, 'ready', ?2, ?2
+    FROM json_each(?1)"""
 _INSERT_RUN = f"""INSERT OR IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})
     SELECT key, value, 'ready', ?2, ?3, ?4, ?5, ?6, ?6 FROM json_each(?1)"""
 _INSERT = f"""INSERT INTO {{jobs}} ({", ".join(COLUMNS[1:])})
@@ -86,7 +87,9 @@ class SqliteTables(SqlTables):
         return self.execute(_INSERT_ONE, *labelled_values(job), self._now) == 1
 
     def insert_labelled(self, jobs: Sequence[NewJob]) -> bool:
-        self._execute_many(_LABELLED, [(*labelled_values(job), self._now) for job in jobs])
+        # One statement, since executemany gives up the GIL for each row and must win it back.
+        rows = json.encode([labelled_values(job) for job in jobs]).decode()
+        self.execute(_INSERT_LABELLED, rows, self._now)
         return True
 
     def insert_plain(self, jobs: Sequence[NewJob]) -> None:
