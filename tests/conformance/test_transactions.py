@@ -12,7 +12,7 @@ from jobyard import App, InvalidJob, QueueFull, Spec, StoreUnavailable, parallel
 from jobyard.model import outcomes
 from jobyard.model.planning import plan
 from jobyard.model.records import ScheduleRecord
-from tests.support.callers import CALLERS, async_psycopg, connect
+from tests.support.callers import async_psycopg, callers_of, connect
 from tests.support.driver import AWKWARD_KEYS, HOUR, Driver, names, race
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
@@ -58,7 +58,7 @@ def test_every_kind_of_connection_commits_and_rolls_back(app, url, store_name, s
                 raise ending
         return jobs
 
-    for name, transaction in CALLERS[store_name].items():
+    for name, transaction in callers_of(store_name).items():
         with subtests.test(name):
             with pytest.raises(Abort):
                 asyncio.run(enqueue(transaction, name, Abort))

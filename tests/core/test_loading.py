@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from jobyard.worker.standalone import usable_cores
 from tests.support.waiting import DEADLINE
 
 MOVING = """
@@ -43,3 +44,11 @@ def test_a_target_that_names_no_module_is_refused(tmp_path, target):
     ran = burst(target, tmp_path)
     assert ran.returncode == 1
     assert ran.stderr == f"jobyard: expected module:attribute or file.py, not {target!r}\n"
+
+
+def test_the_default_number_of_processes_heeds_a_containers_quota(tmp_path):
+    file = tmp_path / "cpu.max"
+    unlimited = usable_cores(file)
+    for text, cores in (("max 100000", unlimited), ("50000 100000", 1), ("9999999 1", unlimited)):
+        file.write_text(f"{text}\n")
+        assert usable_cores(file) == cores

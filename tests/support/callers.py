@@ -1,12 +1,11 @@
 """Every kind of connection that `connection=` takes."""
 
 import contextlib
+import importlib.util
 import sqlite3
 from urllib.parse import urlsplit
 
 import asyncpg
-import MySQLdb
-import MySQLdb.cursors
 import psycopg
 import psycopg2
 import psycopg2.extras
@@ -15,6 +14,7 @@ import sqlalchemy
 from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as sqlalchemy_async
 
+from tests.support.processes import missing
 from tests.support.waiting import DEADLINE
 
 
@@ -107,7 +107,20 @@ def both_ways(make, *drivers):
     }
 
 
-CALLERS = {
+def callers_of(store_name):
+    if store_name != "mysql":
+        return _CALLERS[store_name]
+    if not importlib.util.find_spec("MySQLdb"):  # It must be compiled, so `make test` lacks it.
+        missing("mysqlclient")
+    import MySQLdb.cursors
+
+    return _CALLERS["mysql"] | {
+        "mysqlclient": blocking(MySQLdb),
+        "mysqlclient-begin": blocking(MySQLdb, explicit=True),
+    }
+
+
+_CALLERS = {
     "sqlite": {
         "sqlite3": blocking(),
         "sqlite3-begin": blocking(explicit=True),
@@ -126,8 +139,6 @@ CALLERS = {
     "mysql": {
         "pymysql": blocking(),
         "pymysql-begin": blocking(explicit=True),
-        "mysqlclient": blocking(MySQLdb),
-        "mysqlclient-begin": blocking(MySQLdb, explicit=True),
         **both_ways(alchemy, "pymysql", "mysqldb"),
     },
 }

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import signal
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jobyard.model.errors import ConfigurationError
@@ -45,10 +49,13 @@ def process_worker(
     )
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def usable_cores(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """A container sees all its host's cores, and has a quota of only some."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # No such file, or the quota is "max".
+        quota, period = map(int, cpu_max.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def stop_on_signals(supervisor: Supervisor, grace: float) -> None:
