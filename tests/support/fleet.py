@@ -53,6 +53,7 @@ class Fleet:
                 return self.app.store.announce("probe", "{}", 0)
             except StoreUnavailable:
                 worker.send_signal(signal.SIGCONT)
+                self.app.store.announce("probe", "{}", 0)  # Returns once it has left that one.
 
     def wait_for_workers(self, count):
         wait_until(lambda: len(self.app.workers()) >= count, f"{count} workers")
