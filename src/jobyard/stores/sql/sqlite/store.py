@@ -6,13 +6,15 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from jobyard.model.errors import ConfigurationError, JobyardError
+from jobyard.model.errors import ConfigurationError
 from jobyard.model.records import Finding, NewJob, Retention
 from jobyard.stores.contract import SCHEMA_VERSION, check_version
 from jobyard.stores.sql.sqlite.connection import SharedConnection
 from jobyard.stores.sql.sqlite.tables import SqliteTables, schema_of
+from jobyard.stores.sql.sqlite.watcher import follow
 from jobyard.stores.sql.within.store import SqlStore
 from jobyard.stores.transactional.store import are_plain_or_labelled
 from jobyard.stores.transactional.tables import Tables
@@ -26,7 +28,6 @@ T = TypeVar("T")
 
 _MEMORY = ":memory:"
 _OLDEST_SQLITE = (3, 35)
-_WATCH_INTERVAL = 0.003
 _LARGE_COMMIT = 200
 _LONG_LOG = 16 * 2**20
 
@@ -114,23 +115,10 @@ class SqliteStore(SqlStore):
 
         self._wakers = [*self._wakers, wake]
         if not self.private:
-            watcher = threading.Thread(
-                target=self._watch_file, args=(wake, stopped), name="jobyard-watch", daemon=True
-            )
-            watcher.start()
+            version = partial(self._reader.run, _data_version)
+            watching = partial(follow, f"{self.path}-wal", version, wake, stopped)
+            threading.Thread(target=watching, name="jobyard-watch", daemon=True).start()
         return stop
-
-    def _watch_file(self, wake: Callable[[], None], stopped: threading.Event) -> None:
-        seen = None
-        while not stopped.wait(_WATCH_INTERVAL):
-            try:
-                version = self._reader.run(_data_version)
-            except JobyardError:
-                stopped.wait(1)
-            else:
-                if version != seen:
-                    seen = version
-                    wake()
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:

@@ -1,0 +1,67 @@
+"""Noticing another process's commit: quickly, and at no cost while there is none."""
+
+import contextlib
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic, sleep
+
+from jobyard.model.errors import JobyardError
+
+# Seconds.
+_POLL = 0.002
+_LONGEST_FLUSH = 0.05
+_LONGEST_WAIT = 0.25
+
+_IN_MODIFY = 2
+
+
+def follow(
+    log: str, version: Callable[[], object], wake: Callable[[], None], stopped: threading.Event
+) -> None:
+    """A commit shows only after its write to the log is flushed, so each write starts a poll."""
+    seen, poll_until = None, 0.0
+    with _writes_to(log) as was_written:
+        while not stopped.is_set():
+            polling = monotonic() < poll_until
+            if polling:
+                sleep(_POLL)
+            if was_written(0 if polling else _LONGEST_WAIT):
+                poll_until = monotonic() + _LONGEST_FLUSH
+            try:
+                latest = version()
+            except JobyardError:
+                stopped.wait(1)
+                continue
+            if latest != seen:
+                seen = latest
+                wake()
+
+
+@contextlib.contextmanager
+def _writes_to(path: str) -> Iterator[Callable[[float], bool]]:
+    """Yields a wait for the next write. Without inotify, it says yes at once."""
+    events = -1
+    if sys.platform == "linux":
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        events = libc.inotify_init1(os.O_CLOEXEC)
+    if events < 0:
+        yield lambda _: True
+        return
+    arrivals = select.poll()
+    arrivals.register(events, select.POLLIN)
+
+    def was_written(timeout: float) -> bool:
+        # Before each wait, since the log is made anew when its last connection has closed.
+        if timeout and libc.inotify_add_watch(events, os.fsencode(path), _IN_MODIFY) < 0:
+            return True
+        return bool(arrivals.poll(1000 * timeout) and os.read(events, 4096))
+
+    try:
+        yield was_written
+    finally:
+        os.close(events)
