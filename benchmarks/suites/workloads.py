@@ -1,11 +1,10 @@
 """Jobs that are not empty, on Redis, against Celery and dramatiq with the same cores."""
 
-import contextlib
 from functools import partial
 
 from benchmarks.harness import TIMEOUT, System, peer_python, trial
 from benchmarks.report import Row, medians
-from tests.support.backends import running
+from benchmarks.suites.redis import redis
 from tests.support.waiting import wait_until
 
 LOADS = {
@@ -14,12 +13,6 @@ LOADS = {
     "arguments": ("100 KB of arguments", 2000),
 }
 PEERS = ("celery", "dramatiq")
-
-
-@contextlib.contextmanager
-def redis(_folder):
-    with running("redis") as backend:
-        yield backend.url_for("jobyard")
 
 
 def drain(system, n):
