@@ -56,7 +56,7 @@ class Faults:
 
     def kill_worker(self, worker, chance):
         self._runner_of(worker, chance)
-        assert worker.process.poll() is None, f"{worker.name} ended by itself"
+        assert worker.process.poll() is None, f"{worker.name} ended with {worker.process.poll()}"
         name = worker.name
         worker.process.kill()
         worker.process.wait()
