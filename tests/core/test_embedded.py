@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from jobyard import JobCancelled, JobFailed, JobyardError, ResultTimeout, Spec, current
+from jobyard import App, JobCancelled, JobFailed, JobyardError, ResultTimeout, Spec, current
 from tests.support.waiting import DEADLINE, wait_until
 
 
