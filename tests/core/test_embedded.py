@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from jobyard import App, JobCancelled, JobFailed, JobyardError, ResultTimeout, Spec, current
+from jobyard import JobCancelled, JobFailed, JobyardError, ResultTimeout, Spec, current
 from tests.support.waiting import DEADLINE, wait_until
 
 
@@ -322,22 +322,3 @@ def test_jobs_of_an_unknown_task_are_handed_back_in_batches(app, monkeypatch):
     app.worker(concurrency=1).run_until_idle()
     assert max(sizes) > 100
     assert all("does not know" in job.note for job in app.jobs())
-
-
-def test_leases_are_renewed_while_the_supervisor_is_held_up():
-    app, release = App("memory://", lease=0.5), threading.Event()
-
-    @app.task
-    def hold():
-        release.wait(DEADLINE)
-
-    with app.worker() as worker:
-        job = hold.enqueue()
-        wait_until(lambda: job.info().state == "running")
-        worker._supervisor.books.observers.append(lambda _: release.wait(DEADLINE))
-        app.task(name="quick")(lambda: None).enqueue()
-        try:
-            wait_until(lambda: app.store.sweep().lapsed, "the supervisor to miss a renewal")
-            wait_until(lambda: not app.store.sweep().lapsed, "the standby to renew", deadline=30)
-        finally:
-            release.set()

@@ -71,11 +71,6 @@ class Books:
             if standing is not Standing.HELD
         }
 
-    def keep_leases(self, held: Iterable[Claimed]) -> None:
-        """For another thread, so it changes nothing here."""
-        if jobs := [*held, *(outcome.job for outcome in self._harvest.outcomes)]:
-            self._app.store.heartbeat(jobs, self._lease)
-
     def _heartbeat(self, jobs: list[Claimed]) -> list[Standing]:
         noted = self._harvest.progress
         progress = {job.key: noted[job.key] for job in jobs if job.key in noted}

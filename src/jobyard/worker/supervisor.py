@@ -26,7 +26,6 @@ from jobyard.worker.logs import log
 from jobyard.worker.pool import Pool
 from jobyard.worker.queues import ServedQueues
 from jobyard.worker.runner import PATIENCE, Harvest, Reason, Runner
-from jobyard.worker.standby import standing_by
 from jobyard.worker.ticker import Ticker
 
 if TYPE_CHECKING:
@@ -119,13 +118,8 @@ class Supervisor:
             self._hang_bell(stack)
             stack.callback(self.app.watch(self.wake, lambda: self.queues.patterns))
             stack.callback(self._leave)
-            lease = self.app.settings.lease
-            stack.enter_context(standing_by(lambda: self.last_turn, self._keep_leases, lease))
             while not self._is_done():
                 self._turn()
-
-    def _keep_leases(self) -> None:
-        self.books.keep_leases(job for pool in self._pools for job in pool.jobs())
 
     def _hang_bell(self, stack: contextlib.ExitStack) -> None:
         clapper, bell = os.pipe()
