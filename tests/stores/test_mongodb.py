@@ -15,7 +15,8 @@ from jobyard.model.failures import ERRORS_KEPT, append_error, failure
 from jobyard.model.records import ClaimRequest, Standing
 from jobyard.model.times import DAY
 from jobyard.stores import open_store
-from jobyard.stores.mongodb import connection
+from jobyard.stores.mongodb import connection, line, transactions
+from jobyard.stores.mongodb.layout import Collections
 from jobyard.stores.mongodb.tables import MongoTables
 from tests.support.backends import running
 from tests.support.fleet import Fleet
@@ -148,6 +149,38 @@ def test_a_transaction_whose_client_stopped_does_not_hold_the_namespace(app, sto
         finally:
             go_on.set()
         assert stopped.result().info().state == "ready"
+
+
+def test_a_transaction_that_was_kept_waiting_goes_before_a_newcomer(
+    app, store, backend, namespace, monkeypatch
+):
+    def someone_waits(client):
+        return client.jobs[f"{namespace}.entries"].find_one({"kind": "line"})
+
+    def let_another_wait():
+        waiting.append(thread.submit(app.enqueue, JOB.using(group="g", id="waiter")))
+        with backend.client() as client:
+            wait_until(lambda: someone_waits(client))
+
+    app.store.migrate()
+    waiting = []
+    monkeypatch.setattr(transactions, "_STALLED", DEADLINE)
+    monkeypatch.setattr(line, "_KEPT_FOR", DAY)
+    with ThreadPoolExecutor(1) as thread:
+        interrupted(monkeypatch, "lock", let_another_wait)
+        app.enqueue(JOB.using(group="g", id="holder"))
+        app.enqueue(JOB.using(group="g", id="newcomer"))
+        waiting[0].result()
+    assert [job.id for job in app.jobs()] == ["newcomer", "waiter", "holder"]
+
+
+def test_a_process_that_died_in_line_holds_up_nobody_for_long(app, backend, namespace):
+    app.store.migrate()
+    with backend.client() as client:
+        place = line.Place(Collections(client.jobs, namespace))
+        place.give_way()
+        wait_until(lambda: place.keep() or place.is_taken)
+    assert app.enqueue(JOB.using(group="g")).info().state == "ready"
 
 
 def test_a_commit_whose_reply_was_lost_is_asked_after_and_not_repeated(

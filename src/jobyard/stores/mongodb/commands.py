@@ -1,7 +1,7 @@
 """The clock, and the few shapes of command from which the tables are made."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pymongo
@@ -11,13 +11,10 @@ from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError
 
 from jobyard.stores.mongodb.connection import LONG_COMMAND_DEADLINE
-from jobyard.stores.mongodb.layout import LOCK, SEQUENCE, Collections, Document
+from jobyard.stores.mongodb.layout import LOCK, NOW, SEQUENCE, Collections, Document
 from jobyard.stores.transactional.tables import Collision, Tables
 
 Write = InsertOne[Document] | UpdateOne | UpdateMany
-
-NOW = {"$multiply": [{"$toLong": "$$NOW"}, 1000]}
-"""The server's clock, which counts whole milliseconds, in microseconds."""
 
 _ONE_REPLY = 1_000_000
 """A batch size at which only the 16 MB of a reply splits an answer."""
@@ -29,9 +26,15 @@ _DUPLICATE_KEY = 11000
 
 
 class Commands(Tables):
-    def __init__(self, collections: Collections, session: ClientSession | None = None) -> None:
+    def __init__(
+        self,
+        collections: Collections,
+        session: ClientSession | None = None,
+        give_way: Callable[[], None] = lambda: None,
+    ) -> None:
         self._db = collections
         self._session = session
+        self._give_way = give_way
         self._now: int | None = None
 
     def now(self) -> int:
@@ -41,6 +44,7 @@ class Commands(Tables):
         return self._now
 
     def lock(self) -> None:
+        self._give_way()
         # Only a write that changes the document locks it. Counting on within a millisecond does
         # that, and keeps the instants of one holder after those of the last.
         same_millisecond = {"$eq": [{"$subtract": ["$value", {"$mod": ["$value", 1000]}]}, NOW]}

@@ -5,7 +5,7 @@
     texts     (seq, column, part) -> text, for what might not fit in its job's document
     tallies   (minute, queue, state, shard) -> amount; a count is the sum over its shards
     entries   (kind, name, part) -> value, prune_at. The kind `schema` has the version, the
-              namespace's lock, and the last `seq` given out
+              namespace's lock, and the last `seq` given out. For the kind `line`, see line.py
 
 A plain job is only ever in the indexes by_id and by_state, and in by_prune once it has ended.
 """
@@ -34,6 +34,9 @@ OLDEST_SERVER = (6, 0)
 VERSION, LOCK, SEQUENCE = (
     {"kind": "schema", "name": name, "part": ""} for name in ("version", "lock", "sequence")
 )
+
+NOW = {"$multiply": [{"$toLong": "$$NOW"}, 1000]}
+"""The server's clock, which counts whole milliseconds, in microseconds."""
 
 # A query can use a partial index only if it repeats the index's condition.
 PRESENT = {"$exists": True}

@@ -48,11 +48,7 @@ class MongoStore(TransactionalStore):
 
     def _write(self, work: Callable[[Tables], T], *, repeatable: bool = True) -> T:
         """No transaction is run again once it may have been committed, repeatable or not."""
-
-        def transact(db: Collections) -> T:
-            return self._transactions.run(db.client, lambda session: work(MongoTables(db, session)))
-
-        return self._connection.run(transact)
+        return self._connection.run(lambda db: self._transactions.run(db, work))
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         stopped = threading.Event()

@@ -10,7 +10,6 @@ from pymongo import InsertOne, UpdateMany
 from jobyard.model.records import Claimed, ClaimRequest, NewJob
 from jobyard.stores.contract import LOOKAHEAD, STEP
 from jobyard.stores.mongodb.commands import (
-    NOW,
     SHORT_VALUE,
     exists,
     first,
@@ -22,6 +21,7 @@ from jobyard.stores.mongodb.commands import (
 from jobyard.stores.mongodb.entries import Entries, old_history
 from jobyard.stores.mongodb.layout import (
     IS_READY,
+    NOW,
     PRESENT,
     READY_INDEX,
     READY_ORDER,
@@ -117,6 +117,7 @@ class MongoTables(Listings, Entries):
         return look_up("wake", self._db.jobs, {"wake_at": PRESENT}, *earliest)
 
     def ready(self, queue: str, grouped: bool, limit: int, request: ClaimRequest) -> list[Claimed]:
+        self._give_way()
         stages: list[Document] = [{"$sort": READY_ORDER[grouped]}]
         wanted: Document = {"expires_at": {"$not": {"$lte": self.now()}}}
         if request.skip:

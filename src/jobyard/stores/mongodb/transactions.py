@@ -1,17 +1,17 @@
 """Running a transaction among others.
 
 MongoDB does not queue for a document: a transaction that writes one which another has written
-since its snapshot is rolled back at once, so here it pauses and starts again.
+since its snapshot is rolled back at once, so here it pauses and starts again. One that keeps
+losing stands in line; see line.py.
 
 A snapshot allows write skew, and the rules leave no room for it. Transactions whose decisions
 span jobs all write the namespace's lock, so no two overlap. Any other writes each job on which it
 decides, and a unique index guards each id and key that it finds free.
 """
 
-import contextlib
-import itertools
 import random
 from collections.abc import Callable
+from contextlib import closing, suppress
 from time import monotonic, sleep
 from typing import TypeVar
 
@@ -23,19 +23,19 @@ from pymongo.read_concern import ReadConcern
 
 from jobyard.model.errors import StoreUnavailable
 from jobyard.stores.mongodb.connection import PARTING
-from jobyard.stores.mongodb.layout import Document
-from jobyard.stores.transactional.tables import Collision
+from jobyard.stores.mongodb.layout import Collections, Document
+from jobyard.stores.mongodb.line import Place
+from jobyard.stores.mongodb.tables import MongoTables
+from jobyard.stores.transactional.tables import Collision, Tables
 
 T = TypeVar("T")
 
 # Seconds.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.2
+_FIRST_PAUSE, _PAUSE_PER_PLACE, _LONGEST_PAUSE = 0.004, 0.04, 0.2
 _LOOK_EVERY = 0.5
 _STALLED = 2
 _PATIENCE = 12
 
-_FEWEST_TRIES = 60
-"""Each try is a draw, so on a slow server time alone would give too few."""
 _INTERRUPTED = 11601
 
 
@@ -46,23 +46,24 @@ class Transactions:
         self._idle_since: dict[tuple[bytes, int, int], float] = {}
         self._looked_at = 0.0
 
-    def run(self, client: MongoClient[Document], work: Callable[[ClientSession], T]) -> T:
-        started, pause = monotonic(), _FIRST_PAUSE
-        with client.start_session(causal_consistency=False) as session:
-            for tries in itertools.count(1):
+    def run(self, db: Collections, work: Callable[[Tables], T]) -> T:
+        started, pause, place = monotonic(), _FIRST_PAUSE, Place(db)
+        with db.client.start_session(causal_consistency=False) as session, closing(place):
+            while monotonic() < started + _PATIENCE:
                 try:
-                    return _attempt(session, work)
+                    return _attempt(session, work, MongoTables(db, session, place.give_way))
                 except Collision:
                     pass
                 except OperationFailure as error:
                     if not _was_rolled_back(error):
                         raise
-                if tries >= _FEWEST_TRIES and monotonic() > started + _PATIENCE:
-                    break
+                place.keep()
                 if monotonic() > max(started, self._looked_at) + _LOOK_EVERY:
-                    self._end_stalled(client)
-                sleep(random.uniform(0, pause))
-                pause = min(_LONGEST_PAUSE, 2 * pause)
+                    self._end_stalled(db.client)
+                if place.is_taken:  # The others now wait for it, so the nearer its turn the sooner.
+                    pause = _PAUSE_PER_PLACE * (1 + place.ahead)
+                sleep(random.uniform(0, min(pause, _LONGEST_PAUSE)))
+                pause *= 2
         raise StoreUnavailable(
             f"{self._location} is busy: other transactions kept this one out "
             f"for {monotonic() - started:.0f} s"
@@ -82,7 +83,7 @@ class Transactions:
             sessions[bytes(one["lsid"]["id"]), *progress] = one["lsid"]
         self._idle_since = since = {key: self._idle_since.get(key, now) for key in sessions}
         if stalled := [lsid for key, lsid in sessions.items() if now - since[key] >= _STALLED]:
-            with contextlib.suppress(OperationFailure):  # Another user's, without the privilege.
+            with suppress(OperationFailure):  # Another user's, without the privilege.
                 client.admin.command("killSessions", stalled)
 
 
@@ -91,18 +92,18 @@ def open_transactions(client: MongoClient[Document], where: Document) -> list[Do
     match = {"$match": {"transaction": {"$exists": True}} | where}
     admin = client.admin.with_options(read_concern=ReadConcern("local"))
     for everyone in (True, False):
-        with contextlib.suppress(OperationFailure):
+        with suppress(OperationFailure):
             return admin.aggregate([{"$currentOp": {"allUsers": everyone}}, match]).to_list()
     return []
 
 
-def _attempt(session: ClientSession, work: Callable[[ClientSession], T]) -> T:
+def _attempt(session: ClientSession, work: Callable[[Tables], T], tables: Tables) -> T:
     # "local" is the newest snapshot. The majority commit then vouches for what was read from it.
     session.start_transaction(ReadConcern("local"))
     try:
-        answer = work(session)
+        answer = work(tables)
     except BaseException:
-        with contextlib.suppress(PyMongoError), pymongo.timeout(PARTING):
+        with suppress(PyMongoError), pymongo.timeout(PARTING):
             session.abort_transaction()
         raise
     # If the reply is lost the driver asks again by the transaction's number, which repeats nothing.
