@@ -1,5 +1,7 @@
 """Which jobs a claim gets, and in what order."""
 
+import pytest
+
 from jobyard import Spec, pipeline
 from jobyard.model import outcomes
 from jobyard.model.failures import decode_errors
@@ -123,6 +125,16 @@ def test_skipped_tasks_are_looked_past_and_keep_their_place(yard):
 
     assert yard.claim(5, skip=["slow"]) == ["quick"]
     assert yard.counts() == {"ready": LOOKAHEAD, "running": 1}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_claim_that_skips_tasks_keeps_priorities_before_a_backlog(yard, grouped):
+    def spec(name, n, **options):
+        return Spec(name, group=f"{name}{n}" if grouped else None, **options)
+
+    yard.add(spec("low", 0), spec("high", 0, priority=5), spec("slow", -1, priority=5))
+    yard.add(*(spec("slow", n) for n in range(LOOKAHEAD + 10)))
+    assert yard.claim(3, skip=["slow"]) == ["high", "low"]
     assert yard.find()[-1].key in [job.key for job in yard.ask(2).jobs]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from jobyard import Spec, parallel, pipeline
 from jobyard.model.records import Query
 from jobyard.model.states import State
 from jobyard.stores import open_store
+from jobyard.stores.contract import LOOKAHEAD
 from tests.support.driver import HOUR, Driver, specs
 
 FEW, MANY = 30, 600
@@ -77,11 +79,8 @@ OPERATIONS = {
 }
 
 
-@pytest.fixture(scope="module")
-def costs():
-    """Each operation's steps, among few jobs and among many."""
-    connect, steps = sqlite3.connect, 0
-    connections = []
+def steps_of(operations, prepare):
+    connect, steps, connections, found = sqlite3.connect, 0, [], {}
 
     def remembered(*args, **kwargs):
         connections.append(connect(*args, **kwargs))
@@ -91,20 +90,25 @@ def costs():
         nonlocal steps
         steps += 1
 
-    def measure(count):
-        with contextlib.closing(open_store("memory://")) as store:
-            yard, found = Driver(store), {}
-            add_ballast(yard, count)
-            connections[-1].set_progress_handler(step, 1)
-            for name, operation in OPERATIONS.items():
-                before = steps
-                operation(yard)
-                found[name] = steps - before
-            return found
-
-    with pytest.MonkeyPatch.context() as patch:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.closing(open_store("memory://")) as store,
+    ):
         patch.setattr(sqlite3, "connect", remembered)
-        return measure(FEW), measure(MANY)
+        yard = Driver(store)
+        prepare(yard)
+        connections[-1].set_progress_handler(step, 1)
+        for name, operation in operations.items():
+            before = steps
+            operation(yard)
+            found[name] = steps - before
+    return found
+
+
+@pytest.fixture(scope="module")
+def costs():
+    """Each operation's steps, among few jobs and among many."""
+    return [steps_of(OPERATIONS, partial(add_ballast, count=count)) for count in (FEW, MANY)]
 
 
 @pytest.mark.xdist_group("sqlite-growth")
@@ -113,3 +117,11 @@ def test_cost_does_not_grow_with_finished_scheduled_or_blocked_jobs(costs, name)
     among_few, among_many = costs
     # Visiting the added jobs of even one kind would take a step or more for each.
     assert 0 < among_many[name] < among_few[name] + (MANY - FEW)
+
+
+def test_a_claim_that_skips_every_ready_job_does_not_read_the_backlog():
+    def steps_behind(count):
+        dry_claim = {"claim": lambda yard: yard.claim(skip=["t"])}
+        return steps_of(dry_claim, lambda yard: yard.add(*[Spec("t")] * count))["claim"]
+
+    assert 0 < steps_behind(2 * LOOKAHEAD) == steps_behind(4 * LOOKAHEAD)

@@ -43,6 +43,12 @@ READY_IN = {
     False: f"{{by_state}} WHERE state = 'ready' AND lane < {GROUPED} AND queue",
     True: f"{{by_turn}} WHERE state = 'ready' AND lane >= {GROUPED} AND {{turn_queue}}",
 }
+READY_BEFORE_LANE = {
+    False: "{by_state} WHERE state = 'ready' AND lane < ? AND queue",
+    True: f"""{{by_turn}} WHERE state = 'ready' AND lane >= {GROUPED} AND lane < ?
+        AND {{turn_queue}}""",
+}
+READY_PLACE = {False: "{place}", True: "{turn_at}"}
 READY_ORDER = {False: "lane, {place}", True: "lane, {turn_at}, seq"}
 
 

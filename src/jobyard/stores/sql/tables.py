@@ -7,7 +7,13 @@ from typing import Any, Literal
 from jobyard.model.records import Claimed, ClaimRequest, NewJob
 from jobyard.stores.contract import HISTORY, LOOKAHEAD, STEP
 from jobyard.stores.sql.listing import Listing
-from jobyard.stores.sql.statements import READY_IN, READY_ORDER, Values
+from jobyard.stores.sql.statements import (
+    READY_BEFORE_LANE,
+    READY_IN,
+    READY_ORDER,
+    READY_PLACE,
+    Values,
+)
 from jobyard.stores.sql.tallies import SHARDS, Tallies
 from jobyard.stores.transactional.rows import (
     GROUPED,
@@ -79,23 +85,34 @@ class SqlTables(Tallies, Listing):
         return Survey(self.now(), rows[0][0], [QueueSurvey(*row[1:]) for row in rows])
 
     def ready(self, queue: str, grouped: bool, limit: int, request: ClaimRequest) -> list[Claimed]:
-        order = READY_ORDER[grouped]
-        source = f"{READY_IN[grouped]} = ? AND (expires_at IS NULL OR expires_at > ?)"
-        parameters: list[Any] = [queue, self.now()]
+        wanted = "(expires_at IS NULL OR expires_at > ?)"
+        values: list[Any] = [self.now()]
+        ranges: list[tuple[str, list[Any]]] = [(f"{READY_IN[grouped]} = ?", [queue])]
         if request.skip:
-            source += " AND NOT (task {in_texts})"
-            parameters.append(self.array(request.skip))
-            horizon = self.query(
-                f"""SELECT {order} FROM {READY_IN[grouped]} = ?
-                ORDER BY {order} LIMIT 1 OFFSET ?""",
-                queue,
-                limit + LOOKAHEAD,
-            )
-            if horizon:
-                source += f" AND ({order}) < ({', '.join('?' * len(horizon[0]))})"
-                parameters += horizon[0]
-        source += f" ORDER BY {order} LIMIT ? {{skip_locked}}"
-        return self._claimed(source, [*parameters, limit], queue, request.token)
+            wanted += " AND NOT (task {in_texts})"
+            values.append(self.array(request.skip))
+            ranges = self._first_ready(queue, grouped, limit + LOOKAHEAD) or ranges
+        jobs: list[Claimed] = []
+        for within, bounds in ranges:
+            if room := limit - len(jobs):
+                source = f"{within} AND {wanted} ORDER BY {READY_ORDER[grouped]} LIMIT ?"
+                parameters = [*bounds, *values, room]
+                jobs += self._claimed(f"{source} {{skip_locked}}", parameters, queue, request.token)
+        return jobs
+
+    def _first_ready(self, queue: str, grouped: bool, count: int) -> list[tuple[str, list[Any]]]:
+        """Index ranges that hold about so many of the first ready jobs, if there are as many.
+
+        Two, because no planner ends a scan at a comparison of rows: it would read the backlog.
+        """
+        ready, place = f"{READY_IN[grouped]} = ?", READY_PLACE[grouped]
+        sql = f"SELECT lane, {place} FROM {ready} ORDER BY {READY_ORDER[grouped]} LIMIT 1 OFFSET ?"
+        for lane, last in self.query(sql, queue, count - 1):
+            return [
+                (f"{READY_BEFORE_LANE[grouped]} = ?", [lane, queue]),
+                (f"{ready} AND lane = ? AND {place} <= ?", [queue, lane, last]),
+            ]
+        return []
 
     def _claimed(
         self, source: str, parameters: Sequence[Any], queue: str, token: str
