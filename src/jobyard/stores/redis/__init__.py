@@ -1,4 +1,4 @@
-"""The Redis store. Each operation is one bounded script from lua/.
+"""The Redis store. Each operation is one bounded script from lua/; a claim then reads `args`.
 
 Every name starts with `jobyard:{NAMESPACE}:`, which keeps a namespace in one slot of a cluster.
 Nothing has a time to live, so a `volatile-*` eviction policy finds nothing to evict.
@@ -9,7 +9,7 @@ whole batch:
     ids         id -> key
     heads       key -> created_at in 16 digits, then the id
     rows        key -> what the rules read and change; see lua/lib/rows.lua
-    args, results, errors, follow_ups       key -> text, where there is any
+    args, results, errors, follow_ups       key -> text, where there is any that is not in the row
 
 Indexes are sorted sets of keys, scored by the key unless another score is given. They follow from
 the rows; see lua/lib/ledger.lua. Q is a queue, and P a priority.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hiredis import pack_command
 from msgspec import msgpack
@@ -44,6 +44,10 @@ class Pool:
     def run(self, script: Script[T], *arguments: object) -> T:
         work = partial(self._evaluate, script, msgpack.encode(arguments))
         return self.use(work, repeatable=script.repeatable)
+
+    def fetch(self, name: str, fields: list[str]) -> list[bytes | None]:
+        command = ("HMGET", self._prefix + name, *fields)
+        return self.use(lambda connection: _send(connection, command))
 
     def use(self, work: Callable[[Connection], T], *, repeatable: bool = True) -> T:
         last_chance = monotonic() + CALL_DEADLINE - TIMEOUT
@@ -138,11 +142,10 @@ class Pool:
             hang_up(connection)
 
 
-def _send(connection: Connection, command: tuple[bytes, ...]) -> bytes:
+def _send(connection: Connection, command: tuple[bytes | str, ...]) -> Any:
     packed = pack_command(command)  # type: ignore[arg-type]
     connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
-    reply: bytes = connection.read_response()
-    return reply
+    return connection.read_response()
 
 
 def _is_quiet(connection: Connection) -> bool:

@@ -100,7 +100,9 @@ class RedisStore(contract.Store):
             *(request.skip, self._plain_first),
         )
         self._plain_first.update(reply.plain_first)
-        return Claim(reply.jobs(request.token), reply.now, reply.retry_in, reply.sweep_in)
+        # Not in the script, since Lua hashes every byte that passes through it.
+        args = self._pool.fetch("args", reply.keys) if reply.keys else []
+        return Claim(reply.jobs(request.token, args), reply.now, reply.retry_in, reply.sweep_in)
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         results: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -111,7 +113,7 @@ class RedisStore(contract.Store):
                 results[job.token].setdefault(str(job.key), outcome.result)
             else:
                 others.append(outcome)
-        completions = {token: ([*by_key], [*by_key.values()]) for token, by_key in results.items()}
+        completions = {token: wire.result_columns(by_key) for token, by_key in results.items()}
         stale, refused = self._run(_SETTLE, completions, list(map(wire.move_of, others)))
         if not stale and not refused:
             return []

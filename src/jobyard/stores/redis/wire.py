@@ -14,6 +14,7 @@ from jobyard.model.states import State
 from jobyard.model.times import SECOND
 
 _INSTANT_DIGITS = 16
+_SHORT_RESULT = 32
 _NO_RECORD = dict.fromkeys(Record.__struct_fields__)
 
 
@@ -27,6 +28,13 @@ def plain_columns(jobs: Sequence[NewJob]) -> tuple[list[str], list[str], list[in
             number = numbers.setdefault(profile, len(numbers) + 1)
         kinds.append(number)
     return [job.id for job in jobs], [job.args for job in jobs], kinds, list(numbers)
+
+
+def result_columns(by_key: dict[str, str]) -> tuple[list[str], list[str] | str]:
+    """Most tasks return None. A short result that all share is sent once, and kept in their row."""
+    results = [*by_key.values()]
+    shared = len(results[0]) <= _SHORT_RESULT and results.count(results[0]) == len(results)
+    return [*by_key], results[0] if shared else results
 
 
 class Shape(Struct, gc=False):
@@ -45,7 +53,6 @@ class Shape(Struct, gc=False):
 class ClaimReply(Struct, array_like=True):
     keys: list[str]
     heads: list[str]
-    args: list[str]
     shape_numbers: list[int]
     shapes: list[Shape]
     plain_first: list[tuple[str, bool]]
@@ -53,14 +60,15 @@ class ClaimReply(Struct, array_like=True):
     retry_in: int | None
     sweep_in: int | None
 
-    def jobs(self, token: str) -> list[Claimed]:
+    def jobs(self, token: str, all_args: list[bytes | None]) -> list[Claimed]:
+        """A job with no arguments was removed while this process stood still, and is left out."""
         shapes = map(self.shapes.__getitem__, self.shape_numbers)
         return [
             Claimed(
                 int(key),
                 head[_INSTANT_DIGITS:],
                 shape.task,
-                args,
+                args.decode(),
                 shape.options,
                 shape.attempts,
                 shape.priority,
@@ -70,7 +78,8 @@ class ClaimReply(Struct, array_like=True):
                 shape.queue,
                 token,
             )
-            for key, head, args, shape in zip(self.keys, self.heads, self.args, shapes, strict=True)
+            for key, head, args, shape in zip(self.keys, self.heads, all_args, shapes, strict=True)
+            if args is not None
         ]
 
 

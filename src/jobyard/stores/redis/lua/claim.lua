@@ -1,6 +1,6 @@
 -- needs: groups rates
 -- Lease ready jobs, as in transactional/claiming.py. They go back as columns, with one entry in
--- `shapes` for all that share a row.
+-- `shapes` for all that share a row, and without their arguments: see `RedisStore.claim`.
 
 local queues, token, lease, all_slots, ahead, skip, plain_first = arguments()
 
@@ -162,5 +162,4 @@ end
 ledger.close()
 
 local sweep_in = behind_expired and 0 or time_until_first('wake')
-local heads, args = fetch('heads', claimed), fetch('args', claimed)
-return reply(claimed, heads, args, shape_numbers, shapes, turns, now, retry_in, sweep_in)
+return reply(claimed, fetch('heads', claimed), shape_numbers, shapes, turns, now, retry_in, sweep_in)

@@ -7,13 +7,7 @@ local row = ledger.by_id(id)
 if not row then return reply(false) end
 for _, change in ipairs(changes) do
   local name, value = change[1], change[2]
-  if name ~= 'result' then
-    row[name] = value
-  elseif value then
-    call('HSET', 'results', row.key, value)
-  else
-    call('HDEL', 'results', row.key)
-  end
+  if name == 'result' then set_result(row, value) else row[name] = value end
 end
 ledger.touch(row)
 ledger.close()

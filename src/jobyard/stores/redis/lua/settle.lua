@@ -6,11 +6,13 @@ local completions, outcomes = arguments()
 
 local left_queues, refused_completions, refused_outcomes = {}, {}, {}
 
+-- `results` has one for each key, or else one that they share.
 local function complete(token, keys, results)
+  local shared = type(results) == 'string' and results or nil
   local bunches, stale = load_bunches(keys)
   for _, bunch in ipairs(bunches) do
     if is_held(bunch, token) then
-      left_queues[bunch.queue], bunch.notes = true, nil
+      left_queues[bunch.queue], bunch.notes, bunch.result = true, nil, shared
       finish(bunch, COMPLETED)
     else
       extend(stale, bunch.keys)
@@ -21,6 +23,7 @@ local function complete(token, keys, results)
     is_stale[key] = true
     append(refused_completions, { tonumber(key), token })
   end
+  if shared then return end
   for i = 1, #keys do
     if not is_stale[keys[i]] then
       values[size + 1], values[size + 2] = keys[i], results[i]
@@ -46,11 +49,7 @@ local function settle(row, outcome)
   if outcome.error then append_error(row, outcome.error) end
   if state ~= READY then row.notes = outcome.notes end
   if FINAL[state] then
-    if outcome.result then
-      call('HSET', 'results', row.key, outcome.result)
-    else
-      call('HDEL', 'results', row.key)
-    end
+    set_result(row, outcome.result)
     finish(row, state)
   elseif row.stop > 0 then
     finish(row, CANCELLED)

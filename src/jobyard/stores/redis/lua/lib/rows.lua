@@ -10,6 +10,8 @@ local FIELDS = {
   'unique', 'parent', 'position', 'cause', 'has_follow_ups',
   -- Only in a flow:
   'kind', 'size', 'pending', 'max_failures', 'failures', 'phase', 'cursor', 'holds_cause',
+  -- Only in a completed bunch whose jobs all returned one short value:
+  'result',
 }
 
 local DEFAULTS = {
@@ -84,6 +86,11 @@ local function load_bunches(keys)
     end
   end
   return bunches, missing
+end
+
+local function set_result(row, result)
+  row.result = nil
+  if result then call('HSET', 'results', row.key, result) else call('HDEL', 'results', row.key) end
 end
 
 local function is_held(row, token)
