@@ -56,6 +56,8 @@ class Store(ABC):
 
     remote = True
     """Whether it is a server, which may yet come up if it cannot be reached."""
+    concurrent = False
+    """Whether it can work on a claim and on a batch of outcomes at the same time."""
     private = False
     """Whether no other process can see it."""
 

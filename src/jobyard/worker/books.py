@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -38,13 +40,30 @@ class Books:
         """Called on the supervisor's thread with each batch of outcomes that the store took."""
 
     def settle(self) -> None:
-        """Write one batch. An outcome is dropped only once the store has answered."""
-        pending, progress = self._harvest.outcomes, self._harvest.progress
-        batch = _first_batch(pending)
+        """Write one batch."""
+        batch = self._next_batch()
+        self._close(batch, self._app.store.settle(batch))
+
+    @contextlib.contextmanager
+    def settling(self) -> Iterator[None]:
+        """Write one batch from another thread, for as long as the caller does something else."""
+        batch = self._next_batch()
+        with ThreadPoolExecutor(1, "jobyard-settle") as thread:
+            refused = thread.submit(self._app.store.settle, batch)
+            try:
+                yield
+            finally:
+                self._close(batch, refused.result())
+
+    def _next_batch(self) -> list[Outcome]:
+        batch, progress = _first_batch(self._harvest.outcomes), self._harvest.progress
         if progress and (last := [one.job for one in batch if one.job.key in progress]):
             self._heartbeat(last)
-        refused = self._app.store.settle(batch)
-        del pending[: len(batch)]
+        return batch
+
+    def _close(self, batch: list[Outcome], refused: list[Outcome]) -> None:
+        """An outcome is dropped only once the store has answered."""
+        del self._harvest.outcomes[: len(batch)]
         if refused:
             log.warning("the store no longer held %d jobs for this worker", len(refused))
             stale = set(map(id, refused))

@@ -69,9 +69,13 @@ class Intake:
         self.unknown_tasks: set[str] = set()
         self.sweep_at = math.inf
 
+    @property
+    def has_backlog(self) -> bool:
+        return any(mouth.has_backlog for mouth in self._mouths)
+
     def rouse(self) -> None:
         """Something may have become ready. Beside a backlog, a dry pool need not look each time."""
-        busy = any(mouth.has_backlog for mouth in self._mouths)
+        busy = self.has_backlog
         for mouth in self._mouths:
             mouth.ask_at = min(mouth.ask_at, mouth.rested_at if busy else 0)
 

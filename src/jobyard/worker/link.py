@@ -51,7 +51,7 @@ class Link:
         return serials
 
     def send(self, order: wire.Order) -> None:
-        self._unsent_orders += wire.frame(order)
+        wire.append_frame(self._unsent_orders, order)
         self.flush()
 
     def flush(self) -> None:

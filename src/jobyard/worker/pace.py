@@ -7,7 +7,7 @@ LONGEST_WAIT = 0.25
 """Seconds after which a job that was claimed ahead is given back."""
 
 _HORIZON = 0.1
-_SLOW_MICROS = 20_000
+_SLOW_MICROS = 40_000
 
 
 class Pace:

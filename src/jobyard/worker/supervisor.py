@@ -229,28 +229,47 @@ class Supervisor:
         if token := self._intake.unanswered_token:
             self.app.store.abandon(token)
             self._intake.unanswered_token = None
+        for duty in (self._settle, self._tick, self._claim, self._sweep):
+            self._renew()  # Before each, since each may wait its turn at a busy store.
+            duty()
+        if self._comes_due("announce", _ANNOUNCE_EVERY):
+            self._announce()
+        self._tell_if_idle()
+
+    def _renew(self) -> None:
         if self._comes_due("renew", self.books.renew_every):
             reasons = self.books.renew(job for pool in self._pools for job in pool.jobs())
             for pool in self._pools:
                 pool.stop(reasons)
+
+    def _settle(self) -> None:
         now = monotonic()
-        if now >= self._settle_at(now):
+        if now < self._settle_at(now):
+            return
+        if len(self._harvest.outcomes) < _WORTH_SETTLING or not self._intake.has_backlog:
             self.books.settle()
-            self._settled_at = monotonic()
-            self._intake.rouse()
+        elif self.app.store.concurrent:
+            with self.books.settling():
+                self._claim()
+        else:
+            self._claim()  # So that the runners have work while the store writes.
+            self.books.settle()
+        self._settled_at = monotonic()
+        self._intake.rouse()
+
+    def _tick(self) -> None:
+        if not self.stopping and monotonic() >= self._due["tick"]:
+            self._due["tick"] = monotonic() + self._ticker.tick(self.contact.since)
+
+    def _claim(self) -> None:
         if self._comes_due("queues", POLL) and self.queues.refresh():
             self._intake.rouse()
         if not self.stopping:
-            if monotonic() >= self._due["tick"]:
-                self._due["tick"] = monotonic() + self._ticker.tick(self.contact.since)
             self._intake.claim()
-        if self._comes_due("announce", _ANNOUNCE_EVERY):
-            self._announce()
-        if monotonic() >= self._sweep_at():
-            self._sweep()
-        self._tell_if_idle()
 
     def _sweep(self) -> None:
+        if monotonic() < self._sweep_at():
+            return
         swept = self.app.store.sweep(self.contact.rescue_before())
         self._swept_at = now = monotonic()
         self._due["sweep"] = now + (0 if swept.more else _SWEEP_EVERY)

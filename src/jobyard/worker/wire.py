@@ -73,12 +73,14 @@ class Report(Struct, array_like=True, gc=False):
 
 
 decode_reports = json.Decoder(Report).decode_lines
+_encode_into = msgpack.Encoder().encode_into
 _decode_order = msgpack.Decoder(Order).decode
 
 
-def frame(order: Order) -> bytes:
-    body = msgpack.encode(order)
-    return len(body).to_bytes(_HEADER) + body
+def append_frame(buffer: bytearray, order: Order) -> None:
+    body = len(buffer) + _HEADER
+    _encode_into(order, buffer, body)
+    buffer[body - _HEADER : body] = (len(buffer) - body).to_bytes(_HEADER)
 
 
 def send_report(fd: int, serial: int, kind: int, text: str = "", micros: int = 0) -> None:
@@ -111,7 +113,7 @@ class Inbox:
             end = _HEADER + int.from_bytes(buffer[:_HEADER])
             if len(buffer) < end:
                 break
-            order = _decode_order(buffer[_HEADER:end])
+            order = _decode_order(memoryview(buffer)[_HEADER:end])
             del buffer[:end]
             if isinstance(order, Batch):
                 self._jobs.extend(enumerate(order.jobs, order.first_serial))

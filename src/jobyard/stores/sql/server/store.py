@@ -33,6 +33,8 @@ class Refused(Exception):
 class ServerStore(SqlStore, Generic[C]):
     _visit_type: type[ServerVisit]
 
+    concurrent = True
+
     def __init__(self, url: str, namespace: str, retention: Retention) -> None:
         super().__init__(redacted(url), namespace, retention)
         self._pool = Pool(self._connect)
