@@ -125,6 +125,7 @@ def test_skipped_tasks_are_looked_past_and_keep_their_place(yard):
 
     assert yard.claim(5, skip=["slow"]) == ["quick"]
     assert yard.counts() == {"ready": LOOKAHEAD, "running": 1}
+    assert yard.find()[-1].key in [job.key for job in yard.ask(2).jobs]
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -135,7 +136,6 @@ def test_a_claim_that_skips_tasks_keeps_priorities_before_a_backlog(yard, groupe
     yard.add(spec("low", 0), spec("high", 0, priority=5), spec("slow", -1, priority=5))
     yard.add(*(spec("slow", n) for n in range(LOOKAHEAD + 10)))
     assert yard.claim(3, skip=["slow"]) == ["high", "low"]
-    assert yard.find()[-1].key in [job.key for job in yard.ask(2).jobs]
 
 
 def test_a_claim_says_when_the_sweep_is_needed(yard):

@@ -47,7 +47,8 @@ class Pool:
 
     def fetch(self, name: str, fields: list[str]) -> list[bytes | None]:
         command = ("HMGET", self._prefix + name, *fields)
-        return self.use(lambda connection: _send(connection, command))
+        values: list[bytes | None] = self.use(partial(_send, command=command))
+        return values
 
     def use(self, work: Callable[[Connection], T], *, repeatable: bool = True) -> T:
         last_chance = monotonic() + CALL_DEADLINE - TIMEOUT
