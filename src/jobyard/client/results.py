@@ -10,7 +10,7 @@ from jobyard.model.errors import InvalidJob, JobCancelled, JobFailed, JobNotFoun
 from jobyard.model.info import info_of
 from jobyard.model.names import is_key
 from jobyard.model.planning import Tasks
-from jobyard.model.policy import stored_options
+from jobyard.model.policy import USE_PREVIOUS, stored_options
 from jobyard.model.records import Record
 from jobyard.model.states import Kind, State
 from jobyard.stores.contract import Store
@@ -80,8 +80,8 @@ def _annotation(tasks: Tasks, record: Record) -> Any:
 def previous_step(store: Store, id: str) -> Record | None:
     """The step before this job in the nearest pipeline that has one."""
     record = fetch(store, id)
-    if (stored_options(record.options).meta or {}).get("use_previous_results") == "false":
-        return None  # A step of a valet pipeline gets the result only if it asks.
+    if (stored_options(record.options).meta or {}).get(USE_PREVIOUS) == "false":
+        return None
     while record.parent:
         around = fetch(store, record.parent)
         if around.kind is Kind.PIPELINE and record.position:

@@ -9,6 +9,9 @@ from jobyard.model.times import Duration, seconds
 
 LONGEST_BACKOFF = 3600
 
+USE_PREVIOUS = "use_previous_results"
+"""A key of `meta`: a step of a valet pipeline gets the result before it only if it asks."""
+
 Backoff = Duration | Callable[[int], Duration]
 
 

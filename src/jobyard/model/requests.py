@@ -17,15 +17,15 @@ from jobyard.model import codec, names
 from jobyard.model.errors import InvalidJob
 from jobyard.model.options import Options
 from jobyard.model.planning import Tasks
+from jobyard.model.policy import USE_PREVIOUS
 from jobyard.model.signature import encode_unchecked
 from jobyard.model.specs import Spec, check_size, checked_spec, parallel, pipeline
 from jobyard.model.times import aware
 
 T = TypeVar("T")
 
-USE_PREVIOUS = "use_previous_results"
 RUN_AT = "run_at"
-"""Keys of `meta`, which keeps these two fields as they were sent."""
+"""The key under which `meta` keeps this field as it was sent."""
 
 Key = Annotated[str, Meta(max_length=names.MAX_KEY_LENGTH)]
 Seconds = Annotated[float, Meta(ge=0, description="Seconds.")]

@@ -12,9 +12,9 @@ from jobyard.client import results
 from jobyard.model.errors import InvalidJob, JobNotFound
 from jobyard.model.failures import JobError, decode_errors
 from jobyard.model.info import info_of
-from jobyard.model.policy import StoredOptions, stored_options
+from jobyard.model.policy import USE_PREVIOUS, StoredOptions, stored_options
 from jobyard.model.records import NewJob, Record
-from jobyard.model.requests import RUN_AT, USE_PREVIOUS, parse_time
+from jobyard.model.requests import RUN_AT, parse_time
 from jobyard.model.states import Kind, State
 from jobyard.model.times import optional_datetime
 from jobyard.server.operations.service import Service
