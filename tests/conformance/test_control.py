@@ -102,6 +102,16 @@ def test_edit_replaces_only_what_it_names(yard):
     assert not yard.store.edit("missing", {"label": "l"})
 
 
+def test_completing_replaces_a_result_that_was_edited_in(yard):
+    (id,) = yard.add(Spec("a"))
+    assert yard.store.edit(id, {"result": "[1]"})
+    yard.drain()
+    assert yard["a"].result == "null"
+    for result in ("[2]", None):
+        assert yard.store.edit(id, {"result": result})
+        assert yard["a"].result == result
+
+
 def test_cancelling_races_cleanly_with_working(yard, connect):
     ids = yard.add(*specs(map(str, range(40))))
     worker = connect()

@@ -12,6 +12,7 @@ import redis
 
 import jobyard.stores.redis
 from jobyard import Spec, StoreUnavailable, parallel, pipeline
+from jobyard.delivery.trees import check_writable
 from jobyard.model import outcomes
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.records import Retention
@@ -125,7 +126,7 @@ def test_a_full_server_refuses_jobs_while_workers_drain_and_prune(own_backend, o
     assert fleet.app.queue("default").stats().unfinished == len(jobs)
     assert "maxmemory" in problems(fleet.app.store)["memory"]
 
-    fleet.app.store.announce("probe", "{}", 0)
+    check_writable(fleet.app.store)
     fleet.start(SAMPLE_KEEP="0")
     wait_until(lambda: not fleet.app.store.stats(), "every job to be run and pruned")
     assert len(fleet.events("end")) == len(jobs)
@@ -189,6 +190,24 @@ def test_a_claim_whose_reply_is_lost_is_not_repeated(drive, backend, url):
         with pytest.raises(StoreUnavailable):
             yard.claim(1)
         assert yard.states(*"abc") == "running running ready"
+
+
+def test_a_claim_takes_no_arguments_from_a_primary_that_never_had_its_job(
+    drive, backend, url, namespace
+):
+    def fail_over(request):
+        if is_for_args := f"{{{namespace}}}:args".encode() in request:
+            backend.drop(namespace)
+            drive(url).add(Spec("newer", {"of": "newer"}))  # Under the key that was lost.
+        return is_for_args
+
+    with Proxy(backend.port) as proxy:
+        yard = drive(proxy.url(url))
+        yard.add(Spec("lost", {"of": "lost"}))
+        proxy.drop_reply(fail_over)
+        with pytest.raises(StoreUnavailable):
+            yard.claim()
+    assert [(job.task, job.args) for job in drive(url).ask().jobs] == [("newer", '{"of":"newer"}')]
 
 
 def test_wake_ups_outlive_their_connection(drive, own_backend):

@@ -18,6 +18,7 @@ from jobyard.stores.redis.address import Address
 from jobyard.stores.redis.locator import TIMEOUT, Locator, ask, hang_up
 from jobyard.stores.redis.scripts import COMMANDS, Script
 from jobyard.stores.redis.server import check_server, read_info
+from jobyard.stores.redis.wire import ClaimReply
 
 T = TypeVar("T")
 
@@ -45,10 +46,24 @@ class Pool:
         work = partial(self._evaluate, script, msgpack.encode(arguments))
         return self.use(work, repeatable=script.repeatable)
 
-    def fetch(self, name: str, fields: list[str]) -> list[bytes | None]:
-        command = ("HMGET", self._prefix + name, *fields)
-        values: list[bytes | None] = self.use(partial(_send, command=command))
-        return values
+    def run_claim(
+        self, script: Script[ClaimReply], *arguments: object
+    ) -> tuple[ClaimReply, list[bytes | None]]:
+        """The script leaves out the jobs' arguments, since Lua hashes every byte that it handles.
+
+        They are read on the same connection: after a failover, a key may be another job's.
+        """
+
+        def claim(connection: Connection) -> tuple[ClaimReply, list[bytes | None]]:
+            reply = self._evaluate(script, msgpack.encode(arguments), connection)
+            if not reply.keys:
+                return reply, []
+            try:
+                return reply, _send(connection, ("HMGET", f"{self._prefix}args", *reply.keys))
+            except _TURNED_AWAY as error:  # The script did run, so `use` must not try again.
+                raise exceptions.ConnectionError(error) from error
+
+        return self.use(claim, repeatable=script.repeatable)
 
     def use(self, work: Callable[[Connection], T], *, repeatable: bool = True) -> T:
         last_chance = monotonic() + CALL_DEADLINE - TIMEOUT

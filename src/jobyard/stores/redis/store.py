@@ -94,14 +94,12 @@ class RedisStore(contract.Store):
         return ids
 
     def claim(self, request: ClaimRequest) -> Claim:
-        reply = self._run(
+        reply, args = self._pool.run_claim(
             _CLAIM,
             *(request.queues, request.token, request.lease, request.slots, request.ahead),
             *(request.skip, self._plain_first),
         )
         self._plain_first.update(reply.plain_first)
-        # Not in the script, since Lua hashes every byte that passes through it.
-        args = self._pool.fetch("args", reply.keys) if reply.keys else []
         return Claim(reply.jobs(request.token, args), reply.now, reply.retry_in, reply.sweep_in)
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:

@@ -1,6 +1,6 @@
 -- needs: groups rates
 -- Lease ready jobs, as in transactional/claiming.py. They go back as columns, with one entry in
--- `shapes` for all that share a row, and without their arguments: see `RedisStore.claim`.
+-- `shapes` for all that share a row, and without their arguments: see `Pool.run_claim`.
 
 local queues, token, lease, all_slots, ahead, skip, plain_first = arguments()
 

@@ -14,7 +14,7 @@ local function records_of(keys)
     records[i] = {
       key = tonumber(key), id = id_in(head), state = row.state, kind = row.kind or TASK,
       task = row.task, queue = row.queue, priority = row.priority, args = args[i],
-      options = row.options, result = results[i] or row.result, errors = errors[i] or nil,
+      options = row.options, result = row.result or results[i] or nil, errors = errors[i] or nil,
       progress = row.progress, notes = row.notes, attempts = row.attempts, rescues = row.rescues,
       cancelling = row.stop > 0 and not row.finished_at,
       worker = row.token and string.match(row.token, '^[^:]*'),

@@ -10,7 +10,7 @@ local FIELDS = {
   'unique', 'parent', 'position', 'cause', 'has_follow_ups',
   -- Only in a flow:
   'kind', 'size', 'pending', 'max_failures', 'failures', 'phase', 'cursor', 'holds_cause',
-  -- Only in a completed bunch whose jobs all returned one short value:
+  -- Only in a completed bunch whose jobs all returned one short value. It hides any in `results`:
   'result',
 }
 
