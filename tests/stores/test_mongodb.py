@@ -80,6 +80,14 @@ def test_a_current_namespace_is_opened_without_a_write(commands, app, store):
     assert {next(iter(command)) for command in commands} <= {"find", "aggregate"}
 
 
+def test_a_namespace_that_was_dropped_while_in_use_is_made_again(app, backend, namespace):
+    app.enqueue(JOB)
+    backend.drop(namespace)
+    with pytest.raises(StoreUnavailable, match="dropped"):
+        app.enqueue(JOB)
+    assert app.enqueue(JOB.using(group="g")).info().state == "ready"
+
+
 def test_a_workers_turn_reads_no_finished_scheduled_or_blocked_jobs(app, backend):
     app.enqueue_many([JOB] * 200)
     app.store.settle([outcomes.completed(job, "1") for job in claim(app.store, 200)])

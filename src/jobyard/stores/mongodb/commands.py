@@ -8,7 +8,7 @@ import pymongo
 from pymongo import InsertOne, UpdateMany, UpdateOne
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
-from pymongo.errors import BulkWriteError
+from pymongo.errors import BulkWriteError, OperationFailure
 
 from jobyard.stores.mongodb.connection import LONG_COMMAND_DEADLINE
 from jobyard.stores.mongodb.layout import LOCK, NOW, SEQUENCE, Collections, Document
@@ -63,7 +63,8 @@ class Commands(Tables):
         entry = entries.find_one_and_update(
             key, [{"$set": fields}], return_document=True, session=session
         )
-        assert entry, "the namespace was dropped while in use"
+        if entry is None:
+            raise OperationFailure("its collections have been dropped")
         return entry
 
     @contextlib.contextmanager

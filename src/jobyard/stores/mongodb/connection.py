@@ -86,6 +86,7 @@ class Connection:
                     sleep(_RETRY_PAUSE if broken else 0)
                     broken = True
         except errors.PyMongoError as error:
+            self._prepared = False  # The namespace may have been dropped.
             if isinstance(error, errors.ConfigurationError):
                 # The driver's word for a failed DNS look-up, and for a connection made while the
                 # server was starting, which it would keep although it can have no sessions.
