@@ -10,6 +10,8 @@ DEFAULT_URL = "sqlite:///jobyard.db"
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)(\+[A-Za-z0-9_]+)?://")
 _PASSWORD = re.compile(r"://[^:]*:(.*)@", re.S)
 _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key)[^=&]*=([^&]*)", re.I)
+_SWITCHES = dict.fromkeys(("true", "on", "yes", "1"), True)
+_SWITCHES |= dict.fromkeys(("false", "off", "no", "0"), False)
 
 
 def scheme_of(url: str) -> str:
@@ -31,3 +33,9 @@ def redacted(url: str) -> str:
         secret[match.start(1) : match.end(1)] = [True] * len(match[1])
     runs = groupby(zip(secret, url, strict=True), key=lambda pair: pair[0])
     return "".join("***" if hidden else "".join(c for _, c in run) for hidden, run in runs)
+
+
+def switch(name: str, value: str) -> bool:
+    if value.lower() not in _SWITCHES:
+        raise ConfigurationError(f"{name} in the URL must be true or false")
+    return _SWITCHES[value.lower()]

@@ -5,11 +5,11 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.names import suggestion
+from jobyard.stores.urls import switch
 
 Node = tuple[str, int]
 
 _PORT, _SENTINEL_PORT = 6379, 26379
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _TLS_FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 _TLS = (*_TLS_FILES, "ssl_password", "ssl_cert_reqs", "ssl_check_hostname")
 _SENTINEL = ("sentinel_username", "sentinel_password")
@@ -58,7 +58,8 @@ def parse_address(url: str) -> Address:
         if checks not in ("required", "optional", "none"):
             raise ConfigurationError("ssl_cert_reqs in a Redis URL is required, optional or none")
         shared["ssl_cert_reqs"] = checks
-        shared["ssl_check_hostname"] = _boolean(parameters, "ssl_check_hostname", checks != "none")
+        checks_name = parameters.get("ssl_check_hostname", str(checks != "none"))
+        shared["ssl_check_hostname"] = switch("ssl_check_hostname", checks_name)
     username, _, password = map(unquote, credentials.partition(":"))
     options = {
         "db": db,
@@ -67,7 +68,7 @@ def parse_address(url: str) -> Address:
         "client_name": parameters.get("client_name"),
     }
     sentinel = {name.removeprefix("sentinel_"): parameters.get(name) for name in _SENTINEL}
-    volatile = _boolean(parameters, "volatile", False)
+    volatile = switch("volatile", parameters.get("volatile", "false"))
     return Address(nodes, service, tls, volatile, shared | options, shared | sentinel)
 
 
@@ -83,10 +84,3 @@ def _check_names(parameters: dict[str, str], tls: bool) -> None:
             raise ConfigurationError(f"the Redis URL has a parameter that is not known{hint}")
         if name in _TLS and not tls:
             raise ConfigurationError(f"{name} needs a URL that starts with rediss://")
-
-
-def _boolean(parameters: dict[str, str], name: str, default: bool) -> bool:
-    value = _BOOLEANS.get(parameters.get(name, str(default)).lower())
-    if value is None:
-        raise ConfigurationError(f"{name} in a Redis URL is true or false")
-    return value

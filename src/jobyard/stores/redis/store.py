@@ -34,7 +34,7 @@ from jobyard.stores.redis.address import parse_address
 from jobyard.stores.redis.pool import Pool
 from jobyard.stores.redis.scripts import WAKE_CHANNEL, Script
 from jobyard.stores.redis.watcher import start_watching
-from jobyard.stores.transactional.store import are_plain
+from jobyard.stores.transactional.rows import are_plain
 from jobyard.stores.urls import redacted
 
 _BATCH = 500

@@ -1,10 +1,10 @@
 """The statements that move jobs, which every SQL dialect shares. See `statements`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import starmap
 from typing import Any, Literal
 
-from jobyard.model.records import Claimed, ClaimRequest, NewJob
+from jobyard.model.records import Claimed, ClaimRequest, NewJob, Profile
 from jobyard.stores.contract import HISTORY, LOOKAHEAD, STEP
 from jobyard.stores.sql.listing import Listing
 from jobyard.stores.sql.statements import (
@@ -53,6 +53,18 @@ CHORES: dict[Chore, str] = {
 }
 _NEXT_WAKE = "(SELECT wake_at FROM {by_wake} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1)"
 _CHORE_ORDER = {"due": "ORDER BY wake_at, seq", "expired": "ORDER BY {expiry}", "lapsed": ""}
+
+
+def plain_values(profile: Profile) -> tuple[str, int, str, str | None]:
+    return profile.queue, lane_of(profile), profile.task, profile.options
+
+
+def args_by_id(jobs: Iterable[NewJob]) -> dict[str, str]:
+    """Of jobs that share an id, the first is the one that is stored."""
+    args: dict[str, str] = {}
+    for job in jobs:
+        args.setdefault(job.id, job.args)
+    return args
 
 
 def labelled_values(job: NewJob) -> list[Any]:

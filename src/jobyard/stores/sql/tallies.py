@@ -7,10 +7,7 @@ from jobyard.model.records import Endings
 from jobyard.model.states import State
 from jobyard.stores.contract import HISTORY, STEP
 from jobyard.stores.sql.statements import Statements
-from jobyard.stores.transactional.tables import (
-    CURRENT,
-    Entry,
-)
+from jobyard.stores.transactional.tables import CURRENT, Entry
 
 SHARDS = 16
 """Transactions spread their tallies over this many rows. One that belongs to a caller must lock

@@ -125,6 +125,16 @@ def starting(row: Row, now: int, *, admit: bool = True) -> dict[str, Any]:
     return {"state": state, "gate": gate, "due_at": due_at, "wake_at": wake_at}
 
 
+def are_plain(jobs: Sequence[NewJob], *, or_labelled: bool = False) -> bool:
+    """Whether they can be stored as ready jobs, without the rules."""
+    return all(
+        (job.profile.plain or (or_labelled and job.profile.labelled))
+        and job.parent is None
+        and len(job.args) <= LARGE_ARGS
+        for job in jobs
+    )
+
+
 def trees(jobs: Sequence[NewJob]) -> list[list[NewJob]]:
     """Each job that has no parent, with its members."""
     found: list[list[NewJob]] = []

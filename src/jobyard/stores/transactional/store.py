@@ -23,12 +23,12 @@ from jobyard.model.records import (
 )
 from jobyard.model.states import FINAL, State, Verdict
 from jobyard.model.times import SECOND
-from jobyard.stores.contract import LARGE_ARGS, STEP, queue_full
+from jobyard.stores.contract import STEP, queue_full
 from jobyard.stores.transactional import claiming
 from jobyard.stores.transactional.claiming import QUEUE, QueueSettings
 from jobyard.stores.transactional.flows import Cascade, prunable_of
 from jobyard.stores.transactional.registry import Registry
-from jobyard.stores.transactional.rows import COMPLETED, REMOVE, RUNNING, Row, record_of
+from jobyard.stores.transactional.rows import COMPLETED, REMOVE, RUNNING, Row, are_plain, record_of
 from jobyard.stores.transactional.tables import Prunable, QueueSurvey, Tables
 
 _CONTROL_BATCH = 500
@@ -51,7 +51,7 @@ class TransactionalStore(Registry):
         if not capacities and are_plain(jobs):
             tables.insert_plain(jobs)
             return [job.id for job in jobs]
-        if not capacities and are_plain_or_labelled(jobs) and tables.insert_labelled(jobs):
+        if not capacities and are_plain(jobs, or_labelled=True) and tables.insert_labelled(jobs):
             return [job.id for job in jobs]
         if capacities or any(job.profile.group is not None for job in jobs) or _has_empty(jobs):
             tables.lock()
@@ -285,21 +285,6 @@ class TransactionalStore(Registry):
 
     def history(self, since: int) -> list[Endings]:
         return sorted(self._read(lambda tables: tables.history(since)))
-
-
-def are_plain(jobs: Sequence[NewJob]) -> bool:
-    return all(
-        job.profile.plain and job.parent is None and len(job.args) <= LARGE_ARGS for job in jobs
-    )
-
-
-def are_plain_or_labelled(jobs: Sequence[NewJob]) -> bool:
-    return all(
-        (job.profile.labelled or job.profile.plain)
-        and job.parent is None
-        and len(job.args) <= LARGE_ARGS
-        for job in jobs
-    )
 
 
 def _has_empty(jobs: Sequence[NewJob]) -> bool:

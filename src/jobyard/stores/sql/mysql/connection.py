@@ -19,9 +19,9 @@ from jobyard.stores.sql.server.connection import (
     Connection,
     Locked,
     Lost,
+    Refused,
     SchemaGone,
 )
-from jobyard.stores.sql.server.store import Refused
 from jobyard.stores.transactional.tables import Collision
 
 # MariaDB would turn a long IN list into a join, which may lock rows outside it.

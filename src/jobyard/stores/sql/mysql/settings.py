@@ -5,7 +5,8 @@ from typing import Any
 
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.names import suggestion
-from jobyard.stores.sql.server.address import Address, switch
+from jobyard.stores.sql.server.address import Address
+from jobyard.stores.urls import switch
 
 _MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
 _OPTIONS = (

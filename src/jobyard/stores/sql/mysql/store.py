@@ -17,7 +17,7 @@ from jobyard.stores.sql.mysql.visit import MysqlVisit
 from jobyard.stores.sql.server.address import address_of
 from jobyard.stores.sql.server.connection import SchemaGone
 from jobyard.stores.sql.server.store import ServerStore
-from jobyard.stores.transactional.store import are_plain_or_labelled
+from jobyard.stores.transactional.rows import are_plain
 
 _SERVER = "SELECT VERSION(), @@log_bin AND @@binlog_format = 'STATEMENT'"
 
@@ -64,7 +64,7 @@ class MysqlStore(ServerStore[MysqlConnection]):
         def insert_one(connection: MysqlConnection, deadline: float) -> bool:
             return self._tables(connection, deadline).insert_one(jobs[0])
 
-        if len(jobs) == 1 and are_plain_or_labelled(jobs) and self._run(insert_one):
+        if len(jobs) == 1 and are_plain(jobs, or_labelled=True) and self._run(insert_one):
             return [jobs[0].id]
         return super().add(jobs, waive_capacity=waive_capacity)
 

@@ -16,9 +16,10 @@ from jobyard.stores.sql.tables import (
     LABELLED_COLUMNS,
     PLAIN_COLUMNS,
     labelled_values,
+    plain_values,
 )
 from jobyard.stores.sql.tallies import SHARDS
-from jobyard.stores.transactional.rows import GROUPED, RUNNING, Row, lane_of
+from jobyard.stores.transactional.rows import GROUPED, RUNNING, Row
 from jobyard.stores.transactional.tables import Tally
 
 _INSERT_PLAIN = f"INSERT IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})"
@@ -101,8 +102,7 @@ class MysqlTables(ServerTables):
         head, now = self._render(f"{_INSERT_PLAIN} VALUES "), self.now()
         rows = []
         for profile, run in groupby(jobs, attrgetter("profile")):
-            rest = literal([profile.queue, lane_of(profile), profile.task, profile.options])
-            rest = f"'ready',{rest},{now},{now}"
+            rest = f"'ready',{literal([*plain_values(profile)])},{now},{now}"
             rows += [f"({literal(job.id)},{literal(job.args)},{rest})" for job in run]
         self._held += [head + ",".join(batch) for batch in batches(rows)]
 

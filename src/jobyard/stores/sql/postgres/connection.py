@@ -19,9 +19,9 @@ from jobyard.stores.sql.server.connection import (
     Connection,
     Locked,
     Lost,
+    Refused,
     SchemaGone,
 )
-from jobyard.stores.sql.server.store import Refused
 from jobyard.stores.transactional.tables import Collision
 
 Statement = tuple[str, Sequence[str | bytes | int | None]]

@@ -15,20 +15,16 @@ from jobyard.stores.contract import check_version
 from jobyard.stores.sql.postgres import checkup, statements, wakeups
 from jobyard.stores.sql.postgres.connection import PostgresConnection, settings_of
 from jobyard.stores.sql.postgres.statements import render
-from jobyard.stores.sql.postgres.tables import (
-    PostgresTables,
-    args_by_id,
-    labelled_batch,
-    plain_values,
-)
+from jobyard.stores.sql.postgres.tables import PostgresTables, labelled_batch
 from jobyard.stores.sql.postgres.visit import PostgresVisit
-from jobyard.stores.sql.server.address import address_of, switch
+from jobyard.stores.sql.server.address import address_of
 from jobyard.stores.sql.server.store import ServerStore
-from jobyard.stores.sql.tables import labelled_values
+from jobyard.stores.sql.tables import args_by_id, labelled_values, plain_values
 from jobyard.stores.sql.tallies import SHARDS
 from jobyard.stores.transactional.claiming import is_throttled
-from jobyard.stores.transactional.store import are_plain_or_labelled
+from jobyard.stores.transactional.rows import are_plain
 from jobyard.stores.transactional.tables import QueueSurvey, Tables
+from jobyard.stores.urls import switch
 
 T = TypeVar("T")
 
@@ -88,7 +84,7 @@ class PostgresStore(ServerStore[PostgresConnection]):
     # The short ways of a plain job
 
     def add(self, jobs: Sequence[NewJob], *, waive_capacity: bool = False) -> list[str]:
-        if jobs and are_plain_or_labelled(jobs) and self._add_at_once(jobs):
+        if jobs and are_plain(jobs, or_labelled=True) and self._add_at_once(jobs):
             self._notify()
             return [job.id for job in jobs]
         return super().add(jobs, waive_capacity=waive_capacity)
@@ -100,7 +96,10 @@ class PostgresStore(ServerStore[PostgresConnection]):
         if len(jobs) == 1:
             return self._run(partial(self._insert, [statements.ADD_ONE], labelled_values(jobs[0])))
         if profile.plain and all(job.profile is profile or job.profile == profile for job in jobs):
-            sql, values = statements.ADD_RUN, (*plain_values(profile), args_by_id(jobs))
+            sql, values = (
+                statements.ADD_RUN,
+                (*plain_values(profile), json.encode(args_by_id(jobs))),
+            )
         elif any(job.profile.labelled for job in jobs):
             queues = statements.array(list({job.profile.queue for job in jobs}))
             sql, values = statements.ADD_LABELLED, (labelled_batch(jobs), queues)

@@ -10,15 +10,15 @@ from typing import Any
 
 from msgspec import json, structs
 
-from jobyard.model.records import NewJob, Profile
+from jobyard.model.records import NewJob
 from jobyard.stores.sql.postgres import statements
 from jobyard.stores.sql.postgres.connection import PostgresConnection, Statement
 from jobyard.stores.sql.postgres.statements import render
 from jobyard.stores.sql.server.tables import ServerTables
 from jobyard.stores.sql.statements import Values
-from jobyard.stores.sql.tables import FIRST_IN_LINE, labelled_values
+from jobyard.stores.sql.tables import FIRST_IN_LINE, args_by_id, labelled_values, plain_values
 from jobyard.stores.sql.tallies import SHARDS
-from jobyard.stores.transactional.rows import Row, lane_of
+from jobyard.stores.transactional.rows import Row
 from jobyard.stores.transactional.tables import Tally
 
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", ())
@@ -94,7 +94,8 @@ class PostgresTables(ServerTables):
     def insert_plain(self, jobs: Sequence[NewJob]) -> None:
         self.has_news = True
         for profile, run in groupby(jobs, attrgetter("profile")):
-            self.execute(statements.INSERT_RUN, *plain_values(profile), args_by_id(list(run)))
+            args = json.encode(args_by_id(run))
+            self.execute(statements.INSERT_RUN, *plain_values(profile), args)
 
     def insert_labelled(self, jobs: Sequence[NewJob]) -> bool:
         self.has_news = True
@@ -136,16 +137,5 @@ def _encoded(rows: list[tuple[Any, ...]]) -> Iterator[bytes]:
         yield from _encoded(rows[len(rows) // 2 :])
 
 
-def plain_values(profile: Profile) -> tuple[str, int, str, str | None]:
-    return profile.queue, lane_of(profile), profile.task, profile.options
-
-
 def labelled_batch(jobs: Sequence[NewJob]) -> bytes:
     return json.encode(list(map(labelled_values, jobs)))
-
-
-def args_by_id(jobs: Sequence[NewJob]) -> bytes:
-    args: dict[str, str] = {}
-    for job in jobs:
-        args.setdefault(job.id, job.args)
-    return json.encode(args)

@@ -12,8 +12,7 @@ from time import monotonic, sleep
 from jobyard.model.errors import JobyardError
 from jobyard.stores.contract import CALL_DEADLINE
 from jobyard.stores.sql.postgres.connection import PostgresConnection
-from jobyard.stores.sql.server.connection import Lost
-from jobyard.stores.sql.server.store import Refused
+from jobyard.stores.sql.server.connection import Lost, Refused
 
 # Seconds.
 _SHORTEST_GAP = 0.004

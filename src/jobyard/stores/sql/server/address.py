@@ -8,8 +8,6 @@ from jobyard.model.errors import ConfigurationError
 
 _QUERY = re.compile(r"\?(?=[\w-]+=|$)")
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:\[\]]*))(?::(\d{1,5})?)?")
-_SWITCHES = dict.fromkeys(("true", "on", "yes", "1"), True)
-_SWITCHES |= dict.fromkeys(("false", "off", "no", "0"), False)
 
 
 class Address(NamedTuple):
@@ -42,9 +40,3 @@ def address_of(url: str) -> Address:
         unquote(database),
         {name: unquote(value) for name, _, value in pairs},
     )
-
-
-def switch(name: str, value: str) -> bool:
-    if value.lower() not in _SWITCHES:
-        raise ConfigurationError(f"{name} in the URL must be true or false")
-    return _SWITCHES[value.lower()]

@@ -18,6 +18,10 @@ class Lost(Exception):
     """The connection is of no more use. Another one may be."""
 
 
+class Refused(Exception):
+    """The server will not let this user into this database."""
+
+
 class Locked(Collision):
     """A statement gave up waiting for a lock."""
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from jobyard.model.errors import ConfigurationError, StoreUnavailable
 from jobyard.model.records import NewJob, Retention, ScheduleRecord
 from jobyard.stores.contract import CALL_DEADLINE, SCHEMA_VERSION
-from jobyard.stores.sql.server.connection import CONNECT_TIME, Locked, Lost, SchemaGone
+from jobyard.stores.sql.server.connection import CONNECT_TIME, Locked, Lost, Refused, SchemaGone
 from jobyard.stores.sql.server.pool import C, Pool
 from jobyard.stores.sql.server.tables import KeyInDoubt, ServerTables
 from jobyard.stores.sql.server.visit import ServerVisit
@@ -24,10 +24,6 @@ T = TypeVar("T")
 _LONGEST_LOCK_WAIT = 1.1
 _FOLLOW_UP_PATIENCE = 1
 _DOUBT_PAUSE = 0.05
-
-
-class Refused(Exception):
-    """The server will not let this user into this database."""
 
 
 class ServerStore(SqlStore, Generic[C]):

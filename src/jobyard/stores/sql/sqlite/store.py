@@ -16,7 +16,7 @@ from jobyard.stores.sql.sqlite.connection import SharedConnection
 from jobyard.stores.sql.sqlite.tables import SqliteTables, schema_of
 from jobyard.stores.sql.sqlite.watcher import follow
 from jobyard.stores.sql.within.store import SqlStore
-from jobyard.stores.transactional.store import are_plain_or_labelled
+from jobyard.stores.transactional.rows import are_plain
 from jobyard.stores.transactional.tables import Tables
 from jobyard.stores.urls import scheme_of
 
@@ -78,7 +78,7 @@ class SqliteStore(SqlStore):
         def insert_one(connection: sqlite3.Connection) -> bool:
             return self._tables(connection).insert_one(jobs[0])
 
-        if len(jobs) == 1 and are_plain_or_labelled(jobs) and self._writer.run(insert_one):
+        if len(jobs) == 1 and are_plain(jobs, or_labelled=True) and self._writer.run(insert_one):
             self._wake()
             return [jobs[0].id]
         return super().add(jobs, waive_capacity=waive_capacity)

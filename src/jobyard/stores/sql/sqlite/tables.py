@@ -12,8 +12,15 @@ from msgspec import json, structs
 
 from jobyard.model.records import NewJob
 from jobyard.stores.sql.statements import Values, usual_words
-from jobyard.stores.sql.tables import LABELLED_COLUMNS, PLAIN_COLUMNS, SqlTables, labelled_values
-from jobyard.stores.transactional.rows import COLUMNS, Row, lane_of
+from jobyard.stores.sql.tables import (
+    LABELLED_COLUMNS,
+    PLAIN_COLUMNS,
+    SqlTables,
+    args_by_id,
+    labelled_values,
+    plain_values,
+)
+from jobyard.stores.transactional.rows import COLUMNS, Row
 from jobyard.stores.transactional.tables import Collision, Tally
 
 # The WHERE is the whole of the check for a capacity: the general path looks closer.
@@ -94,11 +101,8 @@ class SqliteTables(SqlTables):
 
     def insert_plain(self, jobs: Sequence[NewJob]) -> None:
         for profile, run in groupby(jobs, attrgetter("profile")):
-            args: dict[str, str] = {}
-            for job in run:
-                args.setdefault(job.id, job.args)
-            values = (profile.queue, lane_of(profile), profile.task, profile.options, self._now)
-            self.execute(_INSERT_RUN, self.array(args), *values)
+            args = self.array(args_by_id(run))
+            self.execute(_INSERT_RUN, args, *plain_values(profile), self._now)
 
     def complete(self, token: str, results: Mapping[int, str], prune_at: int) -> int:
         if len(distinct := set(results.values())) == 1:  # Most tasks return None.
