@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import sqlite3
@@ -127,6 +128,21 @@ def test_the_flush_command(make_app, disk, namespace, python):
     done = flush("--spool", "spool.db", *where)
     assert (done.returncode, done.stdout, done.stderr) == (0, "Sent 3 jobs.\n", "")
     assert stored(app) == [0, 1, 2]
+
+
+def test_doctor_names_jobs_that_wait_in_the_spool(disk, spool, namespace, python, tmp_path):
+    def doctor(path):
+        app = f"App({disk.url!r}, namespace={namespace!r}, spool={path!r})"
+        (tmp_path / "own.py").write_text(f"from jobyard import App\napp = {app}")
+        done = python("-B", "-m", "jobyard", "doctor", "--app", "own.py", "--json")
+        return json.loads(done.stdout)[-1]
+
+    unused = {"subject": "spool", "detail": f"0 jobs wait in {spool}", "cure": None}
+    assert (doctor("spool.db"), spool.exists()) == (unused, False)
+    python("-c", KILLED_PRODUCER, disk.url, namespace, 0, 3)
+    found = doctor("spool.db")
+    assert found["detail"].startswith("3 jobs wait") and "spool flush" in found["cure"]
+    assert "folder" in doctor("nowhere/spool.db")["cure"]
 
 
 def test_unique_is_refused_and_capacity_waived(make_app, disk, spool):

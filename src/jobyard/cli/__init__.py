@@ -23,7 +23,10 @@ _COMMANDS = {
     "schedules": ("listings:schedules", "List schedules with their last and next ticks."),
     "spool": ("spool:spool", "Send on the jobs that wait in a spool file."),
     "migrate": ("doctor:migrate", "Create the store's schema, or bring it up to date."),
-    "doctor": ("doctor:doctor", "Check the store and its workers, and say what to mend."),
+    "doctor": (
+        "doctor:doctor",
+        "Check the store, workers, broker and spool, and say what to mend.",
+    ),
 }
 
 

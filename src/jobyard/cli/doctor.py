@@ -17,8 +17,11 @@ def migrate(*, target: Target = ANY_APP) -> None:
 
 
 def doctor(*, as_json: AsJson = False, target: Target = ANY_APP) -> int:
-    """Check the store and its workers, and say what to mend. Exits with 1 if anything is wrong."""
-    findings = list(_examine(target.connect()))
+    """Check the store, workers, broker and spool. Exits with 1 if there is anything to mend."""
+    app = target.connect()
+    findings = list(_examine_store(app)) if app.settings.has_store else []
+    if courier := app.courier():
+        findings += courier.diagnose()
     if as_json:
         print_json(findings)
     else:
@@ -30,7 +33,7 @@ def doctor(*, as_json: AsJson = False, target: Target = ANY_APP) -> int:
     return int(any(finding.cure for finding in findings))
 
 
-def _examine(app: App) -> Iterator[Finding]:
+def _examine_store(app: App) -> Iterator[Finding]:
     store = app.unconnected_store()
     try:
         version = store.migrate()

@@ -16,7 +16,7 @@ from jobyard.delivery.spool import Spool
 from jobyard.delivery.trees import Tree, check_writable, has_unique, pinned
 from jobyard.model.errors import InvalidJob, StoreUnavailable, missing_extra
 from jobyard.model.planning import Tasks
-from jobyard.model.records import NewJob
+from jobyard.model.records import Finding, NewJob
 from jobyard.stores.contract import CALL_DEADLINE, Store
 from jobyard.stores.transactional.rows import trees
 
@@ -93,6 +93,9 @@ class Courier:
                 if not (count or refused) or monotonic() > deadline:
                     break
         return sent, refusals
+
+    def diagnose(self) -> list[Finding]:
+        return [part.diagnose() for part in (self._broker, self.spool) if part]
 
     def close(self) -> None:
         if self._pid == os.getpid() and self._closed:

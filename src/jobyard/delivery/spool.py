@@ -20,7 +20,8 @@ from typing import Any
 from msgspec import json
 
 from jobyard.delivery.trees import BATCH_BYTES, BATCH_TREES, Tree, send_sorting_out
-from jobyard.model.errors import StoreUnavailable
+from jobyard.model.errors import JobyardError, StoreUnavailable
+from jobyard.model.records import Finding
 from jobyard.stores.sql.sqlite.connection import SharedConnection
 
 _SCHEMA = """
@@ -58,6 +59,17 @@ class Spool:
     def counts(self) -> dict[str, int]:
         """How many jobs each namespace has in the file."""
         return dict(self._query("SELECT namespace, count(*) FROM jobyard_spool GROUP BY 1"))
+
+    def diagnose(self) -> Finding:
+        # Looking would make the file, perhaps under an owner that shuts the producers out.
+        is_unused = not os.path.exists(self.path) and os.path.isdir(os.path.dirname(self.path))
+        try:
+            count = 0 if is_unused else self.counts().get(self._namespace, 0)
+        except JobyardError as error:
+            cure = "give the spool a file of its own, in a folder that can be written to"
+            return Finding("spool", str(error), cure)
+        cure = "jobyard spool flush --app APP"
+        return Finding("spool", f"{count:,} jobs wait in {self.path}", cure if count else None)
 
     def append(self, trees: Sequence[Tree], *, behind_broker: bool = False) -> None:
         rows = [(self._namespace, json.encode(tree)) for tree in trees]

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 
 from jobyard.delivery.rabbitmq import messages
 from jobyard.delivery.rabbitmq.layout import Layout
+from jobyard.delivery.rabbitmq.link import Link
 from jobyard.delivery.rabbitmq.listener import Listener
 from jobyard.delivery.rabbitmq.publisher import Publisher
 from jobyard.delivery.trees import Tree
 from jobyard.model.planning import Tasks
-from jobyard.model.records import NewJob
+from jobyard.model.records import Finding, NewJob
 from jobyard.model.states import Kind
 from jobyard.stores.contract import Store
 
@@ -94,6 +95,14 @@ class Broker:
 
     def may_hold_jobs(self) -> bool:
         return any(listener.may_hold_jobs() for listener in self._listeners[:1])
+
+    def diagnose(self) -> Finding:
+        try:
+            with Link(self.layout.parameters):
+                return Finding("broker", f"{self.layout.location} answers")
+        except Exception as error:
+            cure = "check that it is running, and the URL's host, port, vhost and credentials"
+            return Finding("broker", self.layout.describe(error), cure)
 
     def close(self) -> None:
         publisher, self._publisher = self._publisher, None

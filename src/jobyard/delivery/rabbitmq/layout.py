@@ -14,7 +14,11 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from pika import URLParameters
-from pika.exceptions import ChannelClosedByBroker
+from pika.adapters.utils.connection_workflow import (
+    AMQPConnectionWorkflowFailed,
+    AMQPConnectorPhaseErrorBase,
+)
+from pika.exceptions import AMQPConnectionError, ChannelClosedByBroker
 from pika.exchange_type import ExchangeType
 
 from jobyard.delivery.rabbitmq.link import Link
@@ -89,7 +93,20 @@ class Layout:
         return name
 
     def describe(self, error: BaseException) -> str:
-        return f"the broker {self.location} cannot be used: {str(error) or repr(error)}"
+        cause = _root_cause(error)
+        return f"the broker {self.location} cannot be used: {str(cause) or repr(cause)}"
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """pika wraps the reason why it could not connect, up to three times."""
+    match error:
+        case (
+            AMQPConnectionError(args=[BaseException() as inner])
+            | AMQPConnectionWorkflowFailed(exceptions=[*_, inner])
+            | AMQPConnectorPhaseErrorBase(exception=inner)
+        ):
+            return _root_cause(inner)
+    return error
 
 
 def _declare_queue(link: Link, name: str, **options: Any) -> bool:
