@@ -40,6 +40,12 @@ def test_a_job_from_enqueue_to_removal(fleet):
     assert json.loads(fleet.cli("jobs", "remove", id, "--json").stdout) == {id: "ok"}
 
 
+def test_the_variable_for_json_output_is_not_a_jobs_arguments(fleet):
+    fleet.env["JOBYARD_JSON"] = "1"
+    assert fleet.cli("enqueue", "work").returncode == 0
+    assert [job["params"] for job in json.loads(fleet.cli("jobs", "list").stdout)] == [{}]
+
+
 def test_queues_are_paused_and_limited(fleet):
     queue = fleet.app.queue("api")
     fleet.cli("queues", "pause", "api")
@@ -118,6 +124,7 @@ def test_a_tasks_log_lines_name_its_job_and_success_is_silent(fleet, form):
         (["worker", APP, "-q", "a b"], "queue name"),
         (["enqueue", "work", "[1]"], "JSON object"),
         (["enqueue", "wrok", "--app", APP], "did you mean 'work'"),
+        (["jobs", "list", "--limit", "9" * 20], "Must be <="),
         (["jobs", "show", "nobody"], "no job 'nobody'"),
     ],
 )
@@ -153,11 +160,12 @@ def _drain(screen, terminal):
             return
 
 
-def test_reload_picks_up_changed_code(fleet):
+@pytest.mark.parametrize("flag", ["--reload", "--reload=true"])
+def test_reload_picks_up_changed_code(fleet, flag):
     source = "import os, jobyard\napp = jobyard.App(namespace=os.environ['SAMPLE_NAMESPACE'])\n"
     path = fleet.folder / "tasks.py"
     path.write_text(source + "app.task(name='version')(lambda: 1)")
-    worker = fleet.start("--reload", app="tasks.py")
+    worker = fleet.start(flag, app="tasks.py")
     try:
         assert fleet.enqueue("version").result(DEADLINE) == 1
         path.write_text(source + "app.task(name='version')(lambda: 22)")

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from jobyard import ConfigurationError, InvalidJob, Limits, Spec, parallel, pipeline
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, free_port
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("rabbitmq")
@@ -34,6 +34,24 @@ def test_a_producer_with_no_store_can_only_enqueue(make_app, rabbit):
         app.note.using(unique="k").enqueue(2)
     with pytest.raises(InvalidJob, match="connection="):
         app.enqueue(app.note.spec(3), connection=sqlite3.connect(":memory:"))
+
+
+def test_doctor_says_whether_the_broker_answers(rabbit, python):
+    well = python("-m", "jobyard", "doctor", "--store", rabbit.url)
+    assert (well.returncode, well.stdout.split()[:2]) == (0, ["ok", "broker:"])
+    down = python(
+        "-m", "jobyard", "doctor", "--broker", f"amqp://u:hunter2@127.0.0.1:{free_port()}"
+    )
+    *_, problem, cure = down.stdout.splitlines()
+    assert (down.returncode, down.stderr, "hunter2" in down.stdout) == (1, "", False)
+    assert problem.endswith("Connection refused") and "Cure: check that it is running" in cure
+
+
+def test_a_job_that_cannot_be_waited_for_is_not_sent(rabbit, python, namespace):
+    where = ("--store", rabbit.url, "--namespace", namespace)
+    done = python("-m", "jobyard", "enqueue", "note", "--wait", *where)
+    assert (done.returncode, "only a broker" in done.stderr) == (1, True)
+    assert rabbit.look(f"{namespace}.jobs.0") is None
 
 
 def test_the_message_is_persistent_json_that_the_service_takes(make_app, rabbit, namespace):

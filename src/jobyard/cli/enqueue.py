@@ -15,7 +15,8 @@ from jobyard.model.specs import Spec
 
 def enqueue(
     task: str,
-    params: Annotated[str, Parameter(name="JSON")] = "{}",
+    # $JOBYARD_JSON belongs to the listings' --json.
+    params: Annotated[str, Parameter(name="JSON", allow_config=False, show_env_var=False)] = "{}",
     /,
     *,
     wait: bool = False,
@@ -54,9 +55,11 @@ def enqueue(
         raise InvalidJob(f"{target.app} has no task {task!r}{suggestion(task, app.tasks)}")
     options: dict[str, Any] = {"queue": queue, "priority": priority, "delay": delay, "id": id}
     options |= {"group": group, "unique": unique, "label": label}
-    job = app.enqueue(Spec[Any](task, arguments, **options))
+    spec = Spec[Any](task, arguments, **options)
     if wait:
+        store = app.unconnected_store()  # First: an app that has none must not send the job.
+        job = app.enqueue(spec)
         job.result()
-        print_json(json.decode(results.result_json(app.store, results.fetch(app.store, job.id))))
+        print_json(json.decode(results.result_json(store, results.fetch(store, job.id))))
     else:
-        print(text_of(job.id))
+        print(text_of(app.enqueue(spec).id))

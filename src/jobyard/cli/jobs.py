@@ -1,5 +1,6 @@
 """`jobyard jobs`."""
 
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any
@@ -19,6 +20,7 @@ from jobyard.stores.contract import Store
 jobs = cyclopts.App(name="jobs")
 
 Ids = Annotated[list[str], Parameter(name="ID", allow_config=False, show_env_var=False)]
+_Limit = Annotated[int, Parameter(alias="-n", validator=validators.Number(gte=0, lte=sys.maxsize))]
 
 _MEMBERS_SHOWN = 50
 _LEVELS_SHOWN = 30
@@ -38,7 +40,7 @@ def list_jobs(
     group: str | None = None,
     label: str | None = None,
     parent: str | None = None,
-    limit: Annotated[int, Parameter(alias="-n", validator=validators.Number(gte=0))] = 50,
+    limit: _Limit = 50,
     as_json: AsJson = False,
     target: Target = ANY_APP,
 ) -> None:

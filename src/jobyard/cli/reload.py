@@ -13,13 +13,13 @@ _EVERY = 0.5
 
 
 def run_and_reload() -> None:
-    command = [sys.executable, *(word for word in sys.orig_argv[1:] if word != "--reload")]
+    words = [word for word in sys.orig_argv[1:] if word.partition("=")[0] != "--reload"]
     environment = {name: value for name, value in os.environ.items() if name != "JOBYARD_RELOAD"}
     leaving = False
 
     def start() -> subprocess.Popen[bytes]:
         # In its own session, so that Ctrl-C reaches it once, through `leave`.
-        return subprocess.Popen(command, env=environment, start_new_session=True)
+        return subprocess.Popen([sys.executable, *words], env=environment, start_new_session=True)
 
     def leave(*_: object) -> None:
         nonlocal leaving
