@@ -96,6 +96,13 @@ def test_another_store_is_outside_the_transaction(project):
     assert "default" in project.manage("shell", "-c", call)
 
 
+def test_map_runs_a_function_that_uses_the_models(project):
+    project.manage("migrate", "--run-syncdb")
+    (project.folder / "ids.txt").write_text("7")
+    project.manage("jobyard", "map", "shop.tasks:ship", "-n", "1", "-i", "ids.txt", "-o", "out")
+    assert json.loads((project.folder / "out").read_text())["result"] == 0
+
+
 def test_a_misspelt_setting_is_named(project):
     project.settings["JOBYARD"] = {"NAMESPCE": "shop"}
     assert "did you mean 'namespace'?" in project.manage("check", code=1)

@@ -4,6 +4,7 @@ A runner finds its app by `module:attribute`, so the attribute's name spells out
 its options.
 """
 
+import os
 from functools import cache
 
 from msgspec import json
@@ -11,7 +12,10 @@ from msgspec import json
 from jobyard.app import App
 from jobyard.batch.function import Options, build_app, load_function
 from jobyard.model.errors import ConfigurationError, Fail
+from jobyard.worker.loading import import_source
 
+SETUP_VARIABLE = "JOBYARD_MAP_SETUP"
+"""Names a module to import before the function's. `manage.py jobyard` sets Django up by it."""
 _PREFIX = "app_"
 _loading = False
 
@@ -40,6 +44,8 @@ def __getattr__(name: str) -> App:
     target, task, options = json.decode(spelled, type=tuple[str, str, Options])
     _loading = True
     try:
+        if setup := os.environ.get(SETUP_VARIABLE):
+            import_source(setup)
         return build_app(load_function(target), options)
     except (ConfigurationError, SystemExit) as error:
         reason = "it exits as it is imported" if isinstance(error, SystemExit) else error

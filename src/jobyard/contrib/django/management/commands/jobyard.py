@@ -7,7 +7,10 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError
 
+from jobyard.batch.runner import SETUP_VARIABLE
 from jobyard.cli import main
+
+_STANDALONE = "jobyard.contrib.django.standalone"
 
 
 class Command(BaseCommand):
@@ -35,5 +38,6 @@ class Command(BaseCommand):
 
 
 def _run(arguments: list[str]) -> None:
-    os.environ["JOBYARD_APP"] = "jobyard.contrib.django.standalone:app"
+    os.environ["JOBYARD_APP"] = f"{_STANDALONE}:app"
+    os.environ[SETUP_VARIABLE] = _STANDALONE
     main(arguments)
