@@ -98,7 +98,7 @@ class FileRun:
                 )
             self._begin_side_files()
             for report in self._reporters:
-                stack.enter_context(status.reporting(report, self.counts, status.EVERY))
+                stack.enter_context(status.repeating(partial(self._tell, report), status.EVERY))
             self._stack = stack.pop_all()
         return self
 
@@ -113,6 +113,9 @@ class FileRun:
         if log := self._files.status:
             with log.explaining("write"):
                 log.write(b"", append=self.output.is_resumed)
+
+    def _tell(self, report: status.Reporter) -> None:
+        report(self.counts())
 
     def counts(self) -> Counts:
         output, seen = self.output, self._source.seen

@@ -38,15 +38,15 @@ Reporter = Callable[[Counts], None]
 
 
 @contextlib.contextmanager
-def reporting(report: Reporter, counts: Callable[[], Counts], every: float) -> Iterator[None]:
+def repeating(report: Callable[[], None], every: float) -> Iterator[None]:
     """Report at the start, at intervals and at the end, on a thread that may be slow."""
     ended = threading.Event()
 
     def follow() -> None:
-        report(counts())
+        report()
         while not ended.wait(every):
-            report(counts())
-        report(counts())
+            report()
+        report()
 
     thread = threading.Thread(target=follow, name="jobyard-status", daemon=True)
     thread.start()

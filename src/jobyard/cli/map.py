@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import os
 import signal
 import sys
@@ -17,7 +16,7 @@ from jobyard.batch.files import FileRun, Files
 from jobyard.batch.function import Options
 from jobyard.batch.locations import Location
 from jobyard.batch.source import Shard
-from jobyard.batch.status import Counts, reporting
+from jobyard.batch.status import Counts
 from jobyard.model import codec
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.names import printable, storable
@@ -144,8 +143,11 @@ def _carry_out(run: FileRun) -> int:
 
     _on_signals(stop)
     gc.freeze()
-    has_bar = sys.stderr.isatty() and not run.output.is_terminal  # It would garble the results.
-    with _progress_bar(run) if has_bar else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if sys.stderr.isatty() and not run.output.is_terminal:  # A bar would garble the results.
+            from jobyard.cli.progress import progress
+
+            stack.enter_context(progress(run.counts, _LOGS))
         is_complete = run.run()
         try:
             _on_signals(interrupt)
@@ -204,27 +206,3 @@ def _reserved_stdout() -> Iterator[int]:
         yield reserved
     finally:
         os.close(reserved)
-
-
-@contextlib.contextmanager
-def _progress_bar(run: FileRun) -> Iterator[None]:
-    from rich import progress
-    from rich.console import Console
-
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("done, {task.fields[failed]} failed, {task.fields[rate]:,.1f}/s,"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=Console(stderr=True),
-    )
-    task = bar.add_task("", total=None, completed=run.counts().done, failed=0, rate=0)
-
-    def show(counts: Counts) -> None:
-        total, rate = counts.total if counts.total_is_known else None, bar.tasks[0].speed or 0
-        bar.update(task, completed=counts.done, total=total, failed=counts.failed, rate=rate)
-
-    with bar, reporting(show, run.counts, every=0.25):
-        _LOGS.apply(logging.StreamHandler())  # rich has replaced stderr, to print above the bar.
-        yield

@@ -1,20 +1,13 @@
-"""The progress bar of `jobyard worker --burst`."""
+"""The progress bar of `jobyard worker --burst` and `jobyard map`."""
 
 import contextlib
 import logging
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from jobyard.batch.status import Counts, repeating
 from jobyard.model.errors import StoreUnavailable
 from jobyard.model.records import QueueStats
 from jobyard.worker.logs import Logging
@@ -23,40 +16,45 @@ from jobyard.worker.supervisor import Supervisor
 _EVERY = 0.25
 
 
-@contextlib.contextmanager
-def burst_progress(supervisor: Supervisor, logs: Logging) -> Iterator[None]:
+def burst_progress(
+    supervisor: Supervisor, logs: Logging
+) -> contextlib.AbstractContextManager[None]:
     """Counts the queues' jobs, so it includes what other workers do."""
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("jobs, {task.fields[failed]} failed"))
+    before = _counts_of(supervisor.queues.stats())
+
+    def counts() -> Counts:
+        now = _counts_of(supervisor.queues.stats())
+        succeeded = max(0, now.succeeded - before.succeeded)  # Pruning lowers them.
+        failed = max(0, now.failed - before.failed)
+        return Counts(succeeded, failed, succeeded + failed + now.total - now.done, True)
+
+    return progress(counts, logs)
+
+
+def _counts_of(stats: list[QueueStats]) -> Counts:
+    failed = sum(one.failed for one in stats)
+    others = sum(one.completed + one.cancelled for one in stats)
+    return Counts(others, failed, others + failed + sum(one.unfinished for one in stats), True)
+
+
+@contextlib.contextmanager
+def progress(counts: Callable[[], Counts], logs: Logging) -> Iterator[None]:
     bar = Progress(
-        *columns, TimeElapsedColumn(), TimeRemainingColumn(), console=Console(stderr=True)
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("done, {task.fields[failed]} failed, {task.fields[rate]:,.1f}/s,"),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=Console(stderr=True),
     )
-    task = bar.add_task("", total=None, failed=0)
-    before, finished = supervisor.queues.stats(), threading.Event()
+    task = bar.add_task("", total=None, completed=counts().done, failed=0, rate=0)
 
-    def update() -> None:
+    def show() -> None:
         with contextlib.suppress(StoreUnavailable):
-            stats = supervisor.queues.stats()
-            done = max(0, _ended(stats) - _ended(before))
-            failed = sum(one.failed for one in stats) - sum(one.failed for one in before)
-            total = done + sum(one.unfinished for one in stats)
-            bar.update(task, completed=done, total=total, failed=max(0, failed))
+            now, rate = counts(), bar.tasks[0].speed or 0
+            total = now.total if now.total_is_known else None
+            bar.update(task, completed=now.done, total=total, failed=now.failed, rate=rate)
 
-    def follow() -> None:
-        while not finished.wait(_EVERY):
-            update()
-
-    with bar:
+    with bar, repeating(show, _EVERY):
         logs.apply(logging.StreamHandler())  # rich has replaced stderr, to print above the bar.
-        update()
-        follower = threading.Thread(target=follow, daemon=True)
-        follower.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            follower.join()
-            update()
-
-
-def _ended(stats: list[QueueStats]) -> int:
-    return sum(one.completed + one.failed + one.cancelled for one in stats)
+        yield
