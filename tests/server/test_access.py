@@ -44,6 +44,13 @@ def test_every_route_but_the_health_checks_needs_a_token(api):
         api.ok("GET", path, headers={"Authorization": ""})
 
 
+def test_head_is_answered_like_get(api):
+    for path in ("/healthz", "/readyz", "/api/status", "/api/queues"):
+        response = api.head(path)
+        assert (response.status_code, response.content) == (200, b"")
+    assert api.head("/api/queues", headers={"Authorization": ""}).status_code == 401
+
+
 def test_a_password_opens_only_the_documentation(api):
     assert api.get("/api/docs", auth=("", READ_TOKEN)).status_code == 200
     assert api.get("/api/jobs", auth=("", TOKEN)).status_code == 401

@@ -17,7 +17,7 @@ from jobyard.server.http.routes import api_routes
 from jobyard.server.operations import Service
 
 _Message = MutableMapping[str, Any]
-_READS = ("GET", "HEAD", "OPTIONS")
+_READS = ("GET", "OPTIONS")
 _CORS_HEADERS = ["Authorization", "Content-Type", "Idempotency-Key", "traceparent", "tracestate"]
 
 
@@ -55,6 +55,8 @@ class Application:
     ) -> None:
         scope = dict(scope)  # Litestar writes in it, and an app around this one still reads it.
         if scope["type"] == "http":
+            if scope["method"] == "HEAD":  # The server leaves out the body.
+                scope["method"] = "GET"
             try:
                 self._check(scope)
             except JobyardError as error:
