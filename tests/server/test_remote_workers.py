@@ -13,7 +13,8 @@ from starlette.testclient import TestClient
 
 from jobyard import App, Spec
 from jobyard.server import create_app
-from jobyard.server.operations import Service, work
+from jobyard.server.operations import Service, dispatcher, work
+from jobyard.stores.contract import LARGE_ARGS
 from tests.server.serving import TOKEN, TOKENS, Api, serving
 from tests.support.waiting import wait_until
 
@@ -73,6 +74,25 @@ def test_results_can_be_deleted_on_every_store(anywhere):
     api.ok("POST", f"/api/jobs/{failed['id']}/retry")
     api.report("fail", api.claim("far")[0], message="again", retry=False)
     assert api.read(path)["error"] == "again"
+
+
+def test_a_claim_takes_many_small_jobs_but_few_large_ones(app, anywhere, monkeypatch):
+    monkeypatch.setattr(dispatcher, "MOST_LARGE_JOBS", 2)
+    small, large = (Spec("t", {"text": "x" * size}, queue="far") for size in (1, LARGE_ARGS))
+    app.enqueue_many([small] * 5 + [large] * 3)
+    assert [len(anywhere.claim("far", max_jobs=100, wait=60)) for _ in range(3)] == [5, 2, 1]
+
+
+def test_jobs_that_would_overfill_an_answer_wait_for_the_next(anywhere, monkeypatch):
+    monkeypatch.setattr(work, "_ANSWER_BYTES", 1500)
+    api = anywhere
+    members = [{"task_name": "t", "task_params": {"n": n}} for n in range(3)]
+    api.create(None, pipeline=[{"task_name": "t"}, {"parallel": members}], queue="far")
+    api.report("complete", api.claim("far", wait=60)[0], result="x" * 1000)
+    for expected in ([0, 1], [2]):
+        jobs = api.claim("far", max_jobs=100, wait=60)
+        assert [job["task_params"]["n"] for job in jobs] == expected
+        assert all((job["attempt"], job["previous"]) == (1, "x" * 1000) for job in jobs)
 
 
 @shared

@@ -30,6 +30,9 @@ from jobyard.worker.logs import log
 from jobyard.worker.queues import serves
 from jobyard.worker.ticker import Ticker
 
+MOST_LARGE_JOBS = 16
+"""In one claim. The rest are asked for as `ahead`, where a store gives only small jobs."""
+
 # Seconds.
 _SWEEP_EVERY = 0.5
 _GAP = 0.005
@@ -40,10 +43,11 @@ _PRESENCE = 3 * _ANNOUNCE_EVERY
 class Poll:
     """One remote worker's request for jobs."""
 
-    def __init__(self, worker: str, queues: Sequence[str], slots: int, wait: float) -> None:
+    def __init__(self, worker: str, queues: Sequence[str], most: int, wait: float) -> None:
         self.worker = worker
         self.queues = tuple(queues)
-        self.slots = slots
+        self.slots = min(most, MOST_LARGE_JOBS)
+        self.ahead = most - self.slots
         self.wait = wait
         self.ends_at = monotonic() + wait
         self.answer: Future[Claim] = Future()
@@ -202,8 +206,9 @@ class Dispatcher:
         random.shuffle(queues)  # So that none starves another.
         poll.token = f"{poll.worker}:{os.urandom(8).hex()}"
         lease = micros(self._app.settings.lease)
+        request = ClaimRequest(queues, poll.token, lease, poll.slots, poll.ahead)
         try:
-            claim = self._app.store.claim(ClaimRequest(queues, poll.token, lease, poll.slots))
+            claim = self._app.store.claim(request)
         except Exception:
             self._withdrawn.append(poll)  # The claim may have taken effect all the same.
             raise
@@ -243,7 +248,7 @@ class Dispatcher:
         self._due["announce"] = now + (_ANNOUNCE_EVERY if self._wanted else POLL)
 
     def _list(self, lifetime: int) -> None:
-        slots = sum(poll.slots for poll in list(self._polls))
+        slots = sum(poll.slots + poll.ahead for poll in list(self._polls))
         where = (self._id, os.uname().nodename, os.getpid(), self._patterns())
         info = WorkerInfo(*where, 0, slots, self._started_at)
         self._app.store.announce(self._id, json.encode(info).decode(), lifetime)

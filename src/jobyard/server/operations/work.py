@@ -14,7 +14,7 @@ from jobyard.model.policy import stored_options
 from jobyard.model.records import Claim, Claimed, Outcome, Standing
 from jobyard.model.requests import JobRequest, Seconds, to_spec
 from jobyard.model.times import SECOND, micros, seconds
-from jobyard.server.operations.dispatcher import Poll
+from jobyard.server.operations.dispatcher import MOST_LARGE_JOBS, Poll
 from jobyard.server.operations.leases import Lease, seal, trace_of, unseal
 from jobyard.server.operations.service import Service
 from jobyard.server.operations.views import ProgressView, Wait
@@ -22,6 +22,7 @@ from jobyard.worker.queues import ServedQueues
 
 MOST_JOBS = 1000
 
+_ANSWER_BYTES = MOST_LARGE_JOBS * codec.MAX_PAYLOAD
 _PATIENCE = 4 * SECOND
 """How long a job may outstay its timeout or its cancel before it is taken from its worker. With
 a heartbeat's wait on either side, that makes the promised 5 s."""
@@ -114,16 +115,21 @@ async def claim(service: Service, body: Asking) -> Assignments:
 
 
 def _assignments(service: Service, claimed: Claim) -> list[Assignment]:
-    jobs, damaged = [], []
+    jobs, kept_back, size = [], [], 0
     for job in claimed.jobs:
+        if size >= _ANSWER_BYTES:
+            kept_back.append(outcomes.handed_back(job))
+            continue
         try:
             json.decode(job.args, type=dict[str, Raw])
         except ValueError as error:  # Passed on as it is, it would spoil the whole answer.
-            damaged.append(outcomes.failed(job, failure("InvalidJob", f"task_params: {error}")))
+            kept_back.append(outcomes.failed(job, failure("InvalidJob", f"task_params: {error}")))
         else:
             jobs.append(_assignment(service, job, claimed.now))
-    if damaged:
-        service.app.store.settle(damaged)
+            size += len(jobs[-1].task_params) + len(jobs[-1].previous)
+    if kept_back:
+        service.app.store.settle(kept_back)
+        service.dispatcher.wake()
     return jobs
 
 
