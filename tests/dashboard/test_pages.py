@@ -53,13 +53,19 @@ def test_the_overview_counts_and_says_what_is_wrong(app, operator):
     app.queue("default").set_limits(concurrency=4)
 
     page = operator.read("/")
-    assert "default 1 worker 4 at once 1 0 0 0 2 3" in page
+    assert "default 1 worker concurrency 4 1 0 0 0 2 3" in page
     assert page.count("3 completed 2 failed") == 2
     assert "2 jobs have failed" in page
     assert "No worker serves orphan" in page and "No worker serves default" not in page
 
     operator.send_form("/ui/pause", queue="default", action="pause")
     assert "default is paused" in operator.read("/ui/queue", name="default")
+
+
+def test_a_queue_whose_only_worker_died_needs_attention(app, operator):
+    app.enqueue(Spec("work"))
+    claim(app)
+    assert "No worker serves default" in operator.read("/")
 
 
 def test_jobs_are_filtered_searched_and_paged(app, operator):

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from jobyard.cli.output import AsJson, print_json, print_table
 from jobyard.cli.target import ANY_APP, Target
 from jobyard.model.errors import InvalidJob
-from jobyard.model.limits import Limits
+from jobyard.model.limits import limit_words
 from jobyard.model.records import QueueStats
 from jobyard.model.states import State
 
@@ -30,17 +30,8 @@ def list_queues(*, as_json: AsJson = False, target: Target = ANY_APP) -> None:
 
 def _row(stats: QueueStats) -> list[object]:
     age = None if stats.oldest_ready_age is None else f"{stats.oldest_ready_age:,.0f} s"
-    settings = ", ".join(["paused"] * stats.paused + _limit_words(stats.limits))
+    settings = ", ".join(["paused"] * stats.paused + limit_words(stats.limits))
     return [stats.name, *(getattr(stats, state) for state in State), age, settings or None]
-
-
-def _limit_words(limits: Limits) -> list[str]:
-    words = {
-        f"concurrency {limits.concurrency}": limits.concurrency,
-        f"rate {limits.rate} per {limits.per:g} s": limits.rate,
-        f"capacity {limits.capacity}": limits.capacity,
-    }
-    return [text for text, value in words.items() if value is not None]
 
 
 @queues.command
@@ -89,7 +80,7 @@ def limit(
         queue.reset_limits()
     if values:
         queue.set_limits(**values)
-    print(f"{name}: {', '.join(_limit_words(queue.stats().limits)) or 'no limits'}")
+    print(f"{name}: {', '.join(limit_words(queue.stats().limits)) or 'no limits'}")
 
 
 def _number(name: str, text: str) -> Any:

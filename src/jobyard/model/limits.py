@@ -6,7 +6,7 @@ from jobyard.model.errors import InvalidJob
 from jobyard.model.times import Duration, micros, seconds
 
 WINDOW_SLICES = 64
-_LARGEST = 2**31 - 1
+LARGEST_LIMIT = 2**31 - 1
 
 
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,7 +31,7 @@ def limit_values(given: dict[str, object]) -> LimitValues:
     for name, value in given.items():
         if name == "per":
             values[name] = 1 if value is None else seconds(name, value, positive=True)
-        elif value is None or (type(value) is int and 1 <= value <= _LARGEST):
+        elif value is None or (type(value) is int and 1 <= value <= LARGEST_LIMIT):
             values[name] = value
         else:
             raise InvalidJob(f"{name} must be a whole number above 0, or None, not {value!r:.50}")
@@ -44,6 +44,15 @@ def declared_values(limits: Limits) -> LimitValues:
 
 def effective_limits(declared: LimitValues, overrides: LimitValues) -> Limits:
     return Limits(**(declared | overrides))  # type: ignore[arg-type]
+
+
+def limit_words(limits: Limits) -> list[str]:
+    words = {
+        f"concurrency {limits.concurrency}": limits.concurrency,
+        f"rate {limits.rate} per {seconds('per', limits.per):.10g} s": limits.rate,
+        f"capacity {limits.capacity}": limits.capacity,
+    }
+    return [text for text, value in words.items() if value is not None]
 
 
 class RateWindow(Struct):

@@ -12,6 +12,7 @@ import yaml
 from msgspec import Struct
 
 from jobyard.model.errors import ConfigurationError
+from jobyard.model.limits import LARGEST_LIMIT
 from jobyard.model.names import suggestion
 from jobyard.stores import check_namespace
 
@@ -100,7 +101,7 @@ def load(path: str | os.PathLike[str], secrets: Path = SECRETS) -> ValetConfig:
             namespace = _namespace(prefix)
             notices.append(f"storage.redis.key_prefix makes the namespace {namespace!r}")
     if queue == "memory":
-        capacity = file.number("job_queue.memory_job_queue.capacity", 2**31 - 1)
+        capacity = file.number("job_queue.memory_job_queue.capacity", LARGEST_LIMIT)
         if capacity:
             notices.append(
                 f"the default queue takes {capacity:,} unfinished jobs, counting those with a "

@@ -7,8 +7,7 @@ from datetime import datetime
 
 from msgspec import json
 
-from jobyard.model.limits import Limits
-from jobyard.model.times import SECOND, seconds, to_datetime, to_instant
+from jobyard.model.times import SECOND, to_datetime, to_instant
 
 LONGEST_JSON = 20_000
 
@@ -46,15 +45,6 @@ def relative(moment: int | datetime, now: int) -> str:
 
 def utc(moment: int | datetime, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return to_datetime(_instant(moment)).strftime(pattern)
-
-
-def limits(given: Limits) -> list[str]:
-    words = {
-        f"{given.concurrency} at once": given.concurrency,
-        f"{given.rate} per {duration(seconds('per', given.per))}": given.rate,
-        f"holds {given.capacity or 0:,}": given.capacity,
-    }
-    return [text for text, value in words.items() if value is not None]
 
 
 def json_tokens(text: str) -> Iterator[tuple[str | None, str]]:

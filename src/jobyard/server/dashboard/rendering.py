@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from jobyard.model.limits import limit_words
 from jobyard.model.names import printable
 from jobyard.model.states import State
 from jobyard.server.dashboard import formats
@@ -56,6 +57,6 @@ TEMPLATES.filters |= {
     "duration": formats.duration,
     "relative": formats.relative,
     "utc": formats.utc,
-    "limits": formats.limits,
+    "limits": limit_words,
     "json_tokens": formats.json_tokens,
 }

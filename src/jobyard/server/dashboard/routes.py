@@ -1,15 +1,14 @@
 """Every address of the dashboard, and what each needs of its visitor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from litestar import Request, Response, Router, get, route
 from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 
 from jobyard.model.errors import ConfigurationError, StoreUnavailable
+from jobyard.model.specs import MAX_BYTES
 from jobyard.server.access import Access, Permission
 from jobyard.server.dashboard.charts import History
 from jobyard.server.dashboard.rendering import ASSETS, HEADERS
@@ -27,9 +26,7 @@ from jobyard.server.dashboard.views import (
 )
 from jobyard.server.dashboard.visit import Reply, Visit
 from jobyard.server.errors import Refusal, explain
-
-if TYPE_CHECKING:
-    from jobyard.server.operations import Service
+from jobyard.server.operations import Service
 
 View = Callable[[Visit], Reply]
 Method = Literal["GET", "POST"]
@@ -75,11 +72,11 @@ def dashboard_router(service: Service, access: Access) -> Router:
             except Exception as error:
                 return _trouble(visit, error)
 
-        limit = 16 * 2**20 if view is enqueue.submit else 2**20
+        limit = MAX_BYTES if view is enqueue.submit else 2**20
         return route(path, http_method=method, request_max_body_size=limit)(handle)
 
     handlers = [handler(*entry) for entry in ROUTES]
-    return Router("/", route_handlers=[*handlers, *map(_asset, ASSETS)], include_in_schema=False)
+    return Router("/", route_handlers=[*handlers, *map(_asset, ASSETS)])
 
 
 def _asset(name: str) -> HTTPRouteHandler:

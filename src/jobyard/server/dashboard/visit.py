@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 from litestar import Request, Response
 
 from jobyard.app import App
+from jobyard.model.errors import InvalidJob
 from jobyard.server.access import Access, Permission, bearer
 from jobyard.server.dashboard import session
 from jobyard.server.dashboard.charts import History
@@ -60,6 +61,15 @@ class Visit:
         is_ours = self._request.headers.get("sec-fetch-site", "none") in ("same-origin", "none")
         if not (is_ours and session.is_form_key(self.form.get("key", ""), self._received)):
             raise Refusal(403, "This form has expired. Go back, reload the page and try again.")
+
+    def number(self, name: str) -> Any:
+        """A form's field as an int or a float, or None if it is empty."""
+        text = self.form.get(name, "").strip()
+        try:
+            value = float(text) if text else None
+        except ValueError:
+            raise InvalidJob(f"{name} must be a number, not {text!r:.50}") from None
+        return int(value) if value is not None and value.is_integer() else value
 
     def url(self, page: str = "", /, **query: object) -> str:
         given = {name: value for name, value in query.items() if value not in (None, "")}

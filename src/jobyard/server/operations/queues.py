@@ -5,11 +5,12 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from jobyard.model import names
+from jobyard.model.limits import LARGEST_LIMIT
 from jobyard.model.records import GroupStats, QueueStats
 from jobyard.model.requests import Key
 from jobyard.server.operations.service import Service
 
-_Limit = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_Limit = Annotated[int, Meta(ge=1, le=LARGEST_LIMIT)]
 
 
 class LimitsView(Struct, omit_defaults=True):

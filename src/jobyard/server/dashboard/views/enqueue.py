@@ -9,7 +9,6 @@ from jobyard.model.definition import Definition
 from jobyard.model.errors import InvalidJob, JobyardError
 from jobyard.model.names import suggestion
 from jobyard.model.specs import Spec
-from jobyard.server.dashboard.views.queues import number
 from jobyard.server.dashboard.visit import Reply, Visit
 from jobyard.server.errors import explain
 
@@ -43,7 +42,7 @@ def _spec(visit: Visit) -> Spec[Any]:
         params = json.decode(visit.form.get("params", "").strip() or "{}", type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidJob(f"the arguments must be a JSON object: {error}") from None
-    given: dict[str, Any] = {key: number(visit, key) for key in ("priority", "delay")}
+    given: dict[str, Any] = {key: visit.number(key) for key in ("priority", "delay")}
     for key in ("queue", "group", "label", "unique"):
         given[key] = visit.form.get(key, "").strip() or None
     return Spec(name, params, **{key: value for key, value in given.items() if value is not None})

@@ -1,8 +1,7 @@
 """The overview, and one queue."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jobyard.model.errors import InvalidJob
 from jobyard.model.info import WorkerInfo
 from jobyard.model.records import QueueStats
 from jobyard.model.states import State
@@ -25,8 +24,7 @@ class QueueRow(NamedTuple):
         stats, capacity = self.stats, self.stats.limits.capacity
         if stats.paused:
             return "paused" if stats.unfinished else None
-        # A worker in another language is not listed, but its jobs are seen to run.
-        if (stats.ready or stats.scheduled) and not (self.workers or stats.running):
+        if (stats.ready or stats.scheduled or stats.running) and not self.workers:
             return "unserved"
         if capacity is not None and stats.unfinished >= capacity:
             return "full"
@@ -75,20 +73,10 @@ def set_limits(visit: Visit) -> Reply:
         queue.reset_limits()
         return visit.redirect(visit.back, f"{queue.name} has the limits declared in code.")
     limits = queue.stats().limits
-    given = {name: number(visit, name) for name in limits.__struct_fields__}
+    given = {name: visit.number(name) for name in limits.__struct_fields__}
     # A limit that was left as it is goes on following the code.
     queue.set_limits(**{name: new for name, new in given.items() if new != getattr(limits, name)})
     return visit.redirect(visit.back, f"Saved the limits of {queue.name}.")
-
-
-def number(visit: Visit, name: str) -> Any:
-    """A form's field as an int or a float, or None if it is empty."""
-    text = visit.form.get(name, "").strip()
-    try:
-        value = float(text) if text else None
-    except ValueError:
-        raise InvalidJob(f"{name} must be a number, not {text!r:.50}") from None
-    return int(value) if value is not None and value.is_integer() else value
 
 
 def totals(all_stats: list[QueueStats]) -> dict[State, int]:
