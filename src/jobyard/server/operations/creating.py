@@ -47,8 +47,7 @@ class Created(Struct):
 
 async def create_job(service: Service, body: JobRequest, headers: Envelope) -> JobView:
     """Create a job or a flow. `name` is required."""
-    is_flow = body.pipeline is not None or body.parallel is not None
-    _check_like_valet(body.run_at, name=body.name, task_name=body.task_name or is_flow)
+    _check_like_valet(body.run_at, name=body.name, task_name=body.task_name or _is_flow(body))
     return await _create(service, body, headers)
 
 
@@ -56,12 +55,11 @@ async def create_pipeline(service: Service, body: PipelineRequest, headers: Enve
     """Create a pipeline by valet's rules: two jobs or more, each with a name."""
     steps = []
     for job in body.jobs or ():
-        is_flow = job.pipeline is not None or job.parallel is not None
-        _check_like_valet(None, name=job.name, task_name=job.task_name or is_flow)
+        _check_like_valet(None, name=job.name, task_name=job.task_name or _is_flow(job))
         steps.append(
             structs.replace(job, run_at=None, use_previous_results=bool(job.use_previous_results))
         )
-        if not is_flow and job.task_name not in service.app.tasks:
+        if not _is_flow(job) and job.task_name not in service.app.tasks:
             # valet's clients know this refusal by its first words, so it must have no prefix.
             to_spec(
                 JobRequest(task_name=job.task_name, queue=job.queue or body.queue),
@@ -94,6 +92,10 @@ async def create_many(service: Service, body: Bulk, headers: Envelope) -> Create
         return Created([])
     await _check_key(service, headers, body.jobs, jobs)
     return Created(await service.app.aadd(jobs))
+
+
+def _is_flow(request: JobRequest) -> bool:
+    return request.pipeline is not None or request.parallel is not None
 
 
 def _check_like_valet(run_at: Time | None, **required: object) -> None:

@@ -177,9 +177,9 @@ def _result(service: Service, record: Record) -> Raw | UnsetType:
 
 def _rename(service: Service, id: str, kind: str, body: Renaming) -> None:
     label = names.key("name", body.name) if body.name else None
-    description = Options({}).updated({"description": body.description or None}).given
+    checked = Options({}).updated({"description": body.description or None}).given
     _fetch(service, id, kind)
-    changes = {"label": label, "description": description.get("description")}
+    changes = {"label": label, "description": checked.get("description")}
     if not service.app.store.edit(id, changes):
         raise not_found(kind, id)
 
