@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -322,3 +324,26 @@ def test_jobs_of_an_unknown_task_are_handed_back_in_batches(app, monkeypatch):
     app.worker(concurrency=1).run_until_idle()
     assert max(sizes) > 100
     assert all("does not know" in job.note for job in app.jobs())
+
+
+def test_a_slow_renewal_is_not_repeated_at_once(app, monkeypatch):
+    app.configure(lease=0.4)
+    every, renewals, release = 0.1, [], threading.Event()
+
+    @app.task
+    def work() -> None:
+        release.wait(DEADLINE)
+
+    def heartbeat(*arguments, real=app.store.heartbeat):
+        began = time.monotonic()
+        time.sleep(every)
+        standings = real(*arguments)
+        renewals.append((began, time.monotonic()))
+        return standings
+
+    monkeypatch.setattr(app.store, "heartbeat", heartbeat)
+    with app.worker():
+        work.enqueue()
+        wait_until(lambda: len(renewals) >= 3)
+        release.set()
+    assert all(began - ended >= every for (_, ended), (began, _) in itertools.pairwise(renewals))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -47,13 +48,20 @@ class Books:
     @contextlib.contextmanager
     def settling(self) -> Iterator[None]:
         """Write one batch from another thread, for as long as the caller does something else."""
-        batch = self._next_batch()
-        with ThreadPoolExecutor(1, "jobyard-settle") as thread:
-            refused = thread.submit(self._app.store.settle, batch)
+        batch, refused = self._next_batch(), Future[list[Outcome]]()
+
+        def write() -> None:
             try:
-                yield
-            finally:
-                self._close(batch, refused.result())
+                refused.set_result(self._app.store.settle(batch))
+            except BaseException as error:
+                refused.set_exception(error)
+
+        # An executor would refuse the work once the program's main thread has ended.
+        threading.Thread(target=write, name="jobyard-settle").start()
+        try:
+            yield
+        finally:
+            self._close(batch, refused.result())
 
     def _next_batch(self) -> list[Outcome]:
         batch, progress = _first_batch(self._harvest.outcomes), self._harvest.progress

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from jobyard.model.errors import ConfigurationError, JobyardError
 from jobyard.model.times import Duration, seconds
+from jobyard.worker import shared_runner  # noqa: F401  Loads uvloop while that is still possible.
 from jobyard.worker.bodies import EmbeddedBody
 from jobyard.worker.loading import import_included
 from jobyard.worker.logs import log

@@ -83,6 +83,12 @@ class Intake:
         """When a pool that has room will ask."""
         return min((m.ask_at for m in self._mouths if any(m.pool.room(now))), default=math.inf)
 
+    def abandon_unanswered(self) -> None:
+        """A claim that failed may still have taken jobs."""
+        if self.unanswered_token:
+            self._app.store.abandon(self.unanswered_token)
+            self.unanswered_token = None
+
     def claim(self) -> None:
         for mouth in list(self._mouths):
             now = monotonic()

@@ -8,9 +8,9 @@ import os
 import queue
 import threading
 from array import array
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from jobyard.client.context import JobContext
 from jobyard.model.definition import Mode
@@ -20,15 +20,11 @@ from jobyard.worker.execution import Executor
 if TYPE_CHECKING:
     from jobyard.app import App
 
-T = TypeVar("T")
-
-
-def run_loop(main: Coroutine[Any, Any, T]) -> T:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.run(main)
-    return uvloop.run(main)
+run_loop: Callable[[Coroutine[Any, Any, None]], None]
+try:  # Not at the first job: uvloop cannot be imported once the main thread has ended.
+    from uvloop import run as run_loop
+except ImportError:
+    run_loop = asyncio.run
 
 
 class SharedRunner(Executor):

@@ -226,10 +226,8 @@ class Supervisor:
             pool.stop({(job.key, job.token): Reason.SHUTDOWN for job in pool.jobs()})
 
     def _talk_to_store(self) -> None:
-        if token := self._intake.unanswered_token:
-            self.app.store.abandon(token)
-            self._intake.unanswered_token = None
-        for duty in (self._settle, self._tick, self._claim, self._sweep):
+        abandon = self._intake.abandon_unanswered
+        for duty in (abandon, self._settle, self._tick, self._claim, self._sweep):
             self._renew()  # Before each, since each may wait its turn at a busy store.
             duty()
         if self._comes_due("announce", _ANNOUNCE_EVERY):
@@ -237,8 +235,10 @@ class Supervisor:
         self._tell_if_idle()
 
     def _renew(self) -> None:
-        if self._comes_due("renew", self.books.renew_every):
+        if monotonic() >= self._due["renew"]:
             reasons = self.books.renew(job for pool in self._pools for job in pool.jobs())
+            # From its end, or a slow renewal would be due again before every duty.
+            self._due["renew"] = monotonic() + self.books.renew_every
             for pool in self._pools:
                 pool.stop(reasons)
 
@@ -246,7 +246,8 @@ class Supervisor:
         now = monotonic()
         if now < self._settle_at(now):
             return
-        if len(self._harvest.outcomes) < _WORTH_SETTLING or not self._intake.has_backlog:
+        is_large = len(self._harvest.outcomes) >= _WORTH_SETTLING
+        if self.stopping or not (is_large and self._intake.has_backlog):
             self.books.settle()
         elif self.app.store.concurrent:
             with self.books.settling():
