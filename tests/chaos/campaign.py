@@ -1,16 +1,19 @@
 """One campaign on one store."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
 import subprocess
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from time import monotonic, sleep
+from time import monotonic, sleep, time
 
 from jobyard import StoreUnavailable
+from jobyard.model.times import SECOND
 from jobyard.stores import open_store
 from tests.chaos import checker, faults, ledger, rules, workers
 from tests.support.backends import running
@@ -28,6 +31,7 @@ class Report:
     extra_runs: int
     rescues: int
     violations: dict[str, list[str]]
+    seen: checker.Evidence
 
 
 @dataclass
@@ -54,18 +58,19 @@ class Campaign:
             with contextlib.closing(open_store(url, _NAMESPACE)) as store:
                 store.migrate()
                 with ledger.recording(folder), contextlib.ExitStack() as stack:
-                    exits = self._fight(backend, url, store, folder, stack)
-                seen = checker.Evidence(ledger.read(folder), store)
+                    calm_at, exits = self._fight(backend, url, store, folder, stack)
+                seen = checker.Evidence(ledger.read(folder), store, calm_at)
         return Report(
             jobs=len(seen.jobs),
             faults=Counter(fault.kind for fault in seen.faults),
             extra_runs=sum(max(0, len(runs) - 1) for runs in seen.runs.values()),
             rescues=sum(job.rescues for job in seen.jobs.values()),
             violations=checker.violations(seen) | ({"processes_lived": exits} if exits else {}),
+            seen=seen,
         )
 
     def _fight(self, backend, url, store, folder, stack):
-        """Returns a line for each process that ended as it should not have."""
+        """Returns when the faults were over, and a line for each process that ended badly."""
         env = os.environ | {"PYTHONPATH": str(ROOT), "JOBYARD_STORE": url}
         env |= {"CHAOS_FOLDER": str(folder), "CHAOS_NAMESPACE": _NAMESPACE}
         env |= {"CHAOS_LEASE": str(self.lease)}
@@ -82,25 +87,35 @@ class Campaign:
         wait_until(lambda: len(store.workers()) == len(crew), "the workers to start")
         mischief = faults.Faults(self.store_name, backend, folder, self.lease, crew, producers)
         self._inflict(mischief, self.kinds or faults.kinds_for(backend), crew, folder)
+        calm_at = time() * SECOND
         self._wait_for_the_last_job(store, producers)
         for worker in crew:
             worker.process.send_signal(signal.SIGTERM)
         exits = {client.name: _exit_of(client.process) for client in (*crew, *producers)}
-        return [f"{name} {how}" for name, how in exits.items() if how]
+        return calm_at, [f"{name} {how}" for name, how in exits.items() if how]
 
     def _inflict(self, mischief, kinds, crew, folder):
         """The store and each worker suffer one fault at a time, while jobs keep coming."""
-        chance = random.Random(self.seed)
+        chance, begun, counting = random.Random(self.seed), itertools.count(1), threading.Lock()
+
+        def allow_more():
+            with counting:
+                _allow(folder, next(begun) / (self.faults + 1))
+
+        def inflict(kind, worker, chance):
+            allow_more()  # Only now, or a fault that waited its turn would find the jobs all done.
+            sleep(chance.uniform(0, 0.2))  # Strike while those are being enqueued and run.
+            mischief.inflict(kind, worker, chance)
+
+        allow_more()
         with contextlib.ExitStack() as stack:
             lines = {one: stack.enter_context(ThreadPoolExecutor(1)) for one in (None, *crew)}
             inflicted = []
-            for number, kind in enumerate(faults.deal(kinds, self.faults, chance), 1):
-                _allow(folder, number / (self.faults + 1))
+            for kind in faults.deal(kinds, self.faults, chance):
                 sleep(self.pause)
                 worker = None if kind in faults.ON_THE_STORE else chance.choice(crew)
                 own_chance = random.Random(chance.random())
-                inflicted.append(lines[worker].submit(mischief.inflict, kind, worker, own_chance))
-            _allow(folder, 1)
+                inflicted.append(lines[worker].submit(inflict, kind, worker, own_chance))
         for fault in inflicted:
             fault.result()
 
@@ -109,12 +124,13 @@ class Campaign:
         while monotonic() < moved_at + self.patience:
             produced = all(producer.process.poll() is not None for producer in producers)
             with contextlib.suppress(StoreUnavailable):
-                queues = [stats for stats in store.stats() if stats.name != rules.TICKS]
+                queues = store.stats()
                 if produced and not any(stats.unfinished for stats in queues):
                     return
-                if (ended := sum(stats.completed for stats in queues)) != before:
+                ended = sum(stats.completed for stats in queues if stats.name != rules.TICKS)
+                if ended != before:
                     moved_at, before = monotonic(), ended
-            sleep(0.5)
+            sleep(0.3)  # Out of step with the ticks.
 
 
 def _allow(folder, share):

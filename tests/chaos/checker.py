@@ -17,7 +17,9 @@ _CLOCK_SLACK = 0.01
 
 
 class Evidence:
-    def __init__(self, events, store):
+    def __init__(self, events, store, calm_at):
+        """`calm_at` is when the last fault was over, on the store's clock."""
+        self.calm_at = calm_at
         by_type = _grouped(events, type)
         self.accepted, self.faults = by_type[Accepted], by_type[Fault]
         self.runs = _grouped(by_type[Started], lambda start: start.job)
@@ -29,7 +31,8 @@ class Evidence:
             self.jobs |= {job.id: job for job in page.records}
             if (cursor := page.cursor) is None:
                 break
-        self.members = _grouped(self.jobs.values(), lambda job: job.parent)
+        in_order = sorted(self.jobs.values(), key=lambda job: job.position)
+        self.members = _grouped(in_order, lambda job: job.parent)
 
     def recorded_run(self, job):
         """The run that the job's outcome names, if it names one."""
@@ -57,6 +60,10 @@ class Evidence:
         others = [start for start in self.runs[job.id] if start is not recorded]
         return [start for start in others if not self.was_harmed(start)]
 
+    def tree_of(self, job):
+        """The job and all below it."""
+        return [job, *(one for member in self.members[job.id] for one in self.tree_of(member))]
+
     def spans(self, jobs):
         """(start, end, job) of each run that surely held its lease, by start."""
         held = [
@@ -77,7 +84,7 @@ def every_accepted_job_ended(seen):
         yield f"{id} ran and is not stored"
     for job in seen.jobs.values():
         # The schedule fires for as long as a worker lives.
-        if not job.state.final and job.queue != rules.TICKS:
+        if not job.state.final and (job.queue != rules.TICKS or job.created_at < seen.calm_at):
             yield f"{job.id} is still {job.state}"
 
 
@@ -87,10 +94,12 @@ def each_job_has_one_outcome(seen):
             continue
         fate = "failed" if json.decode(job.args).get("fate") == "fails" else "completed"
         if job.state == "cancelled" and job.parent and not seen.runs[job.id]:
-            continue  # An earlier step of its pipeline failed.
+            continue  # The check of pipelines says whether it should have been.
         recorded = seen.recorded_run(job)
         if job.state != fate or not recorded or recorded.run not in seen.ends:
             yield f"{job.id} is {job.state}, which is the outcome of none of its runs"
+        elif any(other.claimed > recorded.at for other in seen.runs[job.id]):
+            yield f"{job.id} has the outcome of a run that was not its last"
     stored = Counter((job.queue, job.state) for job in seen.jobs.values() if job.state.final)
     endings = Counter()
     for minute in seen.history:
@@ -131,15 +140,25 @@ def the_queue_kept_its_limits(seen):
         yield f"{rules.METERED} ran {most} jobs at once"
     window = rules.LIMITS.per * SECOND
     claims = [(job.started_at, job.started_at + window) for job in jobs if job.started_at]
-    if (most := _most_at_once(claims)) > rules.LIMITS.rate:
+    # The store knows only a job's last claim. The ledger has them all, each between two times:
+    # these are the starts of the windows that surely held it.
+    starts = (start for job in jobs for start in seen.runs[job.id])
+    windows = [(start.at + _CLOCK_SLACK - rules.LIMITS.per, start.claimed) for start in starts]
+    most = max(_most_at_once(claims), _most_at_once(one for one in windows if one[0] < one[1]))
+    if most > rules.LIMITS.rate:
         yield f"{rules.METERED} gave {most} jobs within {rules.LIMITS.per} s"
 
 
 def a_unique_key_had_one_job_at_a_time(seen):
+    accepted_at = {one.job: one.at for one in sorted(seen.accepted, key=lambda one: -one.at)}
     unique = (job for job in seen.jobs.values() if job.unique)
     for key, jobs in _grouped(unique, lambda job: job.unique).items():
-        if _most_at_once(seen.spans(jobs)) > 1:
-            yield f"two jobs with the key {key} ran at once"
+        lives = {}
+        for start, end, job in seen.spans(jobs):
+            born, _ = lives.get(job.id, (accepted_at.get(job.id, start), end))
+            lives[job.id] = (min(born, start), end)
+        if _most_at_once(lives.values()) > 1:
+            yield f"two jobs with the key {key} were unfinished at once"
 
 
 def nothing_ran_before_its_time(seen):
@@ -152,15 +171,30 @@ def nothing_ran_before_its_time(seen):
 
 
 def each_flow_ended_and_was_followed_up_once(seen):
-    follow_ups = Counter(job.cause for job in seen.jobs.values())
+    follow_ups = _grouped(seen.jobs.values(), lambda job: job.cause)
     for flow in (job for job in seen.jobs.values() if job.kind != "task" and job.state.final):
         states = [member.state for member in seen.members[flow.id]]
         if len(states) != flow.size or (flow.state == "completed") != (
             set(states) == {"completed"}
         ):
             yield f"flow {flow.id} is {flow.state}, and its members are {', '.join(states)}"
-        if flow.parent is None and follow_ups[flow.id] != 1:
-            yield f"flow {flow.id} was followed up {follow_ups[flow.id]} times"
+        due = ["on_failure", "on_finish"] if flow.state == "failed" else ["on_finish"]
+        found = sorted(job.label for job in follow_ups[flow.id])
+        if found != ([] if flow.parent else due):
+            yield f"flow {flow.id} is {flow.state}, and was followed up by {found}"
+
+
+def pipelines_ran_in_order_until_a_step_failed(seen):
+    for flow in (job for job in seen.jobs.values() if job.kind == "pipeline"):
+        free_at, has_failed = 0, False
+        for step in seen.members[flow.id]:
+            jobs = seen.tree_of(step)
+            if any((job.state == "cancelled") != has_failed for job in jobs):
+                yield f"{step.id} is {step.state} after {'a' if has_failed else 'no'} failure"
+            if any(start.at < free_at for job in jobs for start in seen.runs[job.id]):
+                yield f"{step.id} started before the step before it had ended"
+            free_at = max((end for _, end, _ in seen.spans(jobs)), default=free_at)
+            has_failed |= step.state == "failed"
 
 
 CHECKS = (
@@ -172,6 +206,7 @@ CHECKS = (
     a_unique_key_had_one_job_at_a_time,
     nothing_ran_before_its_time,
     each_flow_ended_and_was_followed_up_once,
+    pipelines_ran_in_order_until_a_step_failed,
 )
 
 

@@ -1,6 +1,7 @@
 """What is done to the processes and the store. Each fault undoes itself.
 
-A fault returns whom it may have cost their jobs. An outage of the store costs nobody any.
+A fault returns whom it may have cost their jobs. An outage of the store costs nobody any, and
+nor does a connection that can be opened again at once.
 """
 
 import contextlib
@@ -47,15 +48,22 @@ class Faults:
     def _a_while(self, chance):
         sleep(self._past_rescue if chance.random() < 0.4 else chance.uniform(0.1, 1))
 
-    def _runner_of(self, worker, chance):
-        """It starts with a worker's first job, so there may be none."""
+    def _let_it_find_work(self, worker):
+        """A runner starts with a worker's first job, which the others may keep taking."""
         give_up_at = monotonic() + 2
         wait_until(lambda: worker.family()[1:] or monotonic() > give_up_at)
-        runners = worker.family()[1:]
-        return [chance.choice(runners)] if runners else []
+
+    def _a_runner(self, worker, chance):
+        """This worker's if it has one, so that no fault is counted that struck nothing."""
+
+        def runners():
+            return worker.family()[1:] or [pid for w in self._workers for pid in w.family()[1:]]
+
+        self._let_it_find_work(worker)
+        return chance.choice(wait_until(runners, "a runner"))
 
     def kill_worker(self, worker, chance):
-        self._runner_of(worker, chance)
+        self._let_it_find_work(worker)
         assert worker.process.poll() is None, f"{worker.name} ended with {worker.process.poll()}"
         name = worker.name
         worker.process.kill()
@@ -64,31 +72,29 @@ class Faults:
         return {"workers": [name]}
 
     def kill_runner(self, worker, chance):
-        runner = self._runner_of(worker, chance)
-        send(runner, signal.SIGKILL)
-        return runner and {"pid": runner[0]}
+        runner = self._a_runner(worker, chance)
+        send([runner], signal.SIGKILL)
+        return {"pid": runner}
 
     def freeze_worker(self, worker, chance):
-        self._runner_of(worker, chance)
+        self._let_it_find_work(worker)
         with _frozen(worker.family()):
             self._a_while(chance)
         return {"workers": [worker.name]}
 
     def freeze_runner(self, worker, chance):
-        with _frozen(self._runner_of(worker, chance)):
+        with _frozen([self._a_runner(worker, chance)]):
             sleep(chance.uniform(0.1, 2))
 
     def cut(self, worker, chance):
         for client in (worker, chance.choice(self._producers)):
             client.proxy.cut()
-        return {"workers": [worker.name]}
 
     def drop_reply(self, worker, chance):
         for client in (worker, chance.choice(self._producers)):
             client.proxy.drop_reply(lambda _: chance.random() < 0.2, times=2)
         sleep(1)
         worker.proxy.heal()
-        return {"workers": [worker.name]}
 
     def isolate(self, worker, chance):
         chance.choice([worker.proxy.stall, worker.proxy.refuse])()

@@ -17,10 +17,11 @@ class Event(Struct, tag=True, array_like=True, gc=False):
 
 
 class Accepted(Event):
-    """`enqueue` returned this id. The job must not start before `due`."""
+    """`enqueue` returned this id by `at`. The job must not start before `due`."""
 
     job: str
     due: float
+    at: float
 
 
 class Started(Event):

@@ -63,7 +63,8 @@ class Orders:
     def _flow(self):
         middle = parallel(self._job(), self._job().using(queue="other"), self._job())
         flow = pipeline(self._job(), middle, Spec("delegate"), self._job())
-        return flow.using(on_finish=Spec("in_loop")), 0, _JOBS_IN_A_FLOW
+        follow_ups = {when: Spec("in_loop", label=when) for when in ("on_finish", "on_failure")}
+        return flow.using(**follow_ups), 0, _JOBS_IN_A_FLOW
 
 
 def enqueue_patiently(app, specs):
@@ -86,7 +87,8 @@ def main(name, seed, share):
         offered = time.monotonic()
         jobs = enqueue_patiently(app, [spec for spec, _, _ in batch])
         for job, (_, delay, _) in zip(jobs, batch, strict=True):
-            ledger.write(folder, ledger.Accepted(job.id, offered + delay if delay else 0))
+            due = offered + delay if delay else 0
+            ledger.write(folder, ledger.Accepted(job.id, due, time.monotonic()))
         time.sleep(0.02)
 
 

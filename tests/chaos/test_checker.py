@@ -1,0 +1,119 @@
+"""Each check objects when the evidence of a sound campaign is falsified."""
+
+import copy
+
+import pytest
+from msgspec import json, structs
+
+from jobyard import State
+from tests.chaos import checker, ledger, rules
+from tests.chaos.campaign import Campaign
+
+
+def completed(seen, test):
+    return [job for job in seen.jobs.values() if job.state == "completed" and test(job)]
+
+
+def a_plain_job(seen):
+    return completed(seen, lambda job: job.kind == "task" and job.id.startswith("producer"))[0]
+
+
+def a_pipeline(seen):
+    return completed(seen, lambda job: job.kind == "pipeline")[0]
+
+
+def run_together(seen, jobs, seconds=0.001):
+    for job in jobs:
+        start = seen.recorded_run(job)
+        start.claimed, start.at, seen.ends[start.run].at = 1, 1, 1 + seconds
+
+
+def two_in_a_line(seen):
+    first = completed(seen, lambda job: job.group and json.decode(job.args)["limit"] == 1)
+    lines = ([job for job in first if job.group == one.group] for one in first)
+    return next(line for line in lines if len(line) > 1)[:2]
+
+
+def lose_a_job(seen):
+    del seen.jobs[a_plain_job(seen).id]
+
+
+def strand_a_tick(seen):
+    tick = completed(seen, lambda job: job.queue == rules.TICKS)[0]
+    tick.state, tick.created_at = State.RUNNING, seen.calm_at - 1
+
+
+def run_a_job_again(seen):
+    start = seen.recorded_run(a_plain_job(seen))
+    again = structs.replace(start, run="again", claimed=start.at + 1, at=start.at + 1)
+    seen.runs[start.job].append(again)
+
+
+def rerun_after_a_fault_elsewhere(seen):
+    run_a_job_again(seen)
+    seen.faults.append(ledger.Fault("kill_worker", 0, float("inf"), ["another"]))
+
+
+def overfill_a_group(seen):
+    run_together(seen, two_in_a_line(seen))
+
+
+def jump_a_line(seen):
+    run_together(seen, two_in_a_line(seen)[:1])  # The newer one.
+
+
+def overfill_the_queue(seen):
+    jobs = completed(seen, lambda job: job.queue == rules.METERED)
+    run_together(seen, jobs[: rules.LIMITS.concurrency + 1])
+
+
+def outrun_the_rate(seen):
+    too_many = rules.LIMITS.rate + 1
+    start = seen.recorded_run(completed(seen, lambda job: job.queue == rules.METERED)[0])
+    seen.runs[start.job] += [structs.replace(start, run="", claimed=1, at=1)] * too_many
+
+
+def admit_two_for_a_key(seen):
+    for job in completed(seen, lambda job: job.unique)[:2]:
+        job.unique = "shared"
+        seen.accepted.append(ledger.Accepted(job.id, 0, 1))
+
+
+def start_early(seen):
+    seen.runs[next(one.job for one in seen.accepted if one.due)][0].at = 1
+
+
+def follow_up_twice(seen):
+    a_plain_job(seen).cause, a_plain_job(seen).label = a_pipeline(seen).id, "on_finish"
+
+
+def cancel_a_step(seen):
+    seen.members[a_pipeline(seen).id][-1].state = State.CANCELLED
+
+
+def hurry_a_step(seen):
+    run_together(seen, seen.members[a_pipeline(seen).id][-1:])
+
+
+FORGERIES = {
+    checker.every_accepted_job_ended: (lose_a_job, strand_a_tick),
+    checker.each_job_has_one_outcome: (run_a_job_again,),
+    checker.each_rerun_has_a_cause: (rerun_after_a_fault_elsewhere,),
+    checker.groups_kept_their_order_and_limit: (overfill_a_group, jump_a_line),
+    checker.the_queue_kept_its_limits: (overfill_the_queue, outrun_the_rate),
+    checker.a_unique_key_had_one_job_at_a_time: (admit_two_for_a_key,),
+    checker.nothing_ran_before_its_time: (start_early,),
+    checker.each_flow_ended_and_was_followed_up_once: (follow_up_twice,),
+    checker.pipelines_ran_in_order_until_a_step_failed: (cancel_a_step, hurry_a_step),
+}
+
+
+@pytest.mark.stores("sqlite")
+def test_every_check_can_fail(store_name, tmp_path):
+    report = Campaign(store_name, jobs=600, faults=0, seed=1, lease=60, workers=1).run(tmp_path)
+    assert report.violations == {}
+    for check in checker.CHECKS:
+        for forge in FORGERIES[check]:
+            seen = copy.deepcopy(report.seen)
+            forge(seen)
+            assert list(check(seen)), forge.__name__
