@@ -179,9 +179,11 @@ def test_reload_picks_up_changed_code(fleet, flag):
 def test_health_and_metrics(fleet):
     port = free_port()
 
-    def get(path):
+    def get(path, method="GET"):
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", method=method)
         try:
-            return urllib.request.urlopen(f"http://127.0.0.1:{port}{path}").read().decode()
+            with urllib.request.urlopen(request) as answer:
+                return answer.read().decode() or answer.reason
         except urllib.error.URLError:
             return ""
 
@@ -195,6 +197,7 @@ def test_health_and_metrics(fleet):
     assert 'outcome="retried"' in get("/metrics")
     assert 'jobyard_jobs{queue="default",state="running"} 1' in get("/metrics")
     assert (get("/healthz"), get("/readyz")) == ("OK\n", "OK\n")
+    assert get("/healthz", "HEAD") == "OK"
     worker.terminate()
     wait_until(lambda: not get("/readyz"))
     assert get("/healthz") == "OK\n"

@@ -36,6 +36,8 @@ def serve_health(supervisor: Supervisor, host: str, port: int) -> Iterator[None]
                 case _:
                     self._answer(HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n")
 
+        do_HEAD = do_GET
+
         def _answer_check(self, passed: bool) -> None:
             status = HTTPStatus.OK if passed else HTTPStatus.SERVICE_UNAVAILABLE
             self._answer(status, f"{status.phrase}\n".encode())
@@ -46,7 +48,8 @@ def serve_health(supervisor: Supervisor, host: str, port: int) -> Iterator[None]
                 self.send_header("Content-Type", kind)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
-                self.wfile.write(body)
+                if self.command != "HEAD":
+                    self.wfile.write(body)
 
         def log_message(self, *_: object, **__: object) -> None:
             """Probes come every few seconds, and are not news."""
