@@ -20,22 +20,22 @@ URL = _trial["url"]
 OPT = _trial["tuning"]
 N = _trial["n"]
 
-_started = {}
+_started = []
 _cpu_at_first = 0.0
 _once = threading.Lock()
 
 
 def hit(i):
-    """Note that job i started, and report when N distinct jobs have. A negative i warms up."""
+    """Note that job i started, and report when N jobs have. A negative i warms up."""
     global _cpu_at_first
     if i < 0:
         return report("warm", {})
     if not _started:
         _cpu_at_first = _worker_cpu()
-    _started.setdefault(i, monotonic())
+    _started.append((i, monotonic()))
     if len(_started) == N and _once.acquire(blocking=False):
         cpu = _worker_cpu() - _cpu_at_first
-        report("done", {"cpu": cpu, "started": sorted(_started.items())})
+        report("done", {"cpu": cpu, "started": sorted(_started)})
 
 
 def _worker_cpu():

@@ -50,14 +50,27 @@ def measure(url):
     def first_page():
         return list(itertools.islice(app.jobs(state="completed", queue="default"), 50))
 
-    drain = throughput(System("jobyard", {}, lambda _: contextlib.nullcontext(url)), DRAINED)
     with contextlib.closing(App(url)) as app:
-        stats = milliseconds(app.queue("default").stats)
-        return {"drain": drain["drain"], "stats": stats, "page": milliseconds(first_page)}
+        fill(app.store, BATCH, 0)  # An empty store needs a page to show.
+        reads = {
+            "stats": milliseconds(app.queue("default").stats),
+            "page": milliseconds(first_page),
+        }
+    drain = throughput(System("jobyard", {}, lambda _: contextlib.nullcontext(url)), DRAINED)
+    return {"drain": drain["drain"], **reads}
+
+
+def measure_empty(name, large):
+    """With the large store's server frozen, or its upkeep would slow the baseline."""
+    with contextlib.ExitStack() as stack:
+        if name != "sqlite":
+            large.server.freeze()
+            stack.callback(large.server.thaw)
+        return measure(stack.enter_context(running(name)).url_for("jobyard"))
 
 
 def run(rounds):
-    for name in os.environ.get("STORES", "sqlite,postgres,redis").split(","):
+    for name in os.environ.get("STORES", "sqlite,postgres,redis,mysql").split(","):
         finished = 2_000_000 if name == "redis" else 10_000_000
         with running(name) as large:
             url = large.url_for("jobyard")
@@ -65,10 +78,7 @@ def run(rounds):
                 fill(app.store, finished, SCHEDULED)
             size = stored_bytes(name, url) / (finished + SCHEDULED)
             os.sync()
-            samples = []
-            for _ in range(rounds):
-                with running(name) as small:
-                    samples.append((measure(url), measure(small.url_for("jobyard"))))
+            samples = [(measure(url), measure_empty(name, large)) for _ in range(rounds)]
         full, empty = (
             {key: median(one[key] for one in side) for key in side[0]}
             for side in zip(*samples, strict=True)

@@ -52,7 +52,7 @@ def soak(name, url, seconds):
 
 def run(_rounds):
     seconds = 60 * float(os.environ.get("MINUTES", 10))
-    for name in os.environ.get("STORES", "sqlite,postgres,redis").split(","):
+    for name in os.environ.get("STORES", "sqlite,postgres,redis,mysql").split(","):
         with running(name) as backend, contextlib.closing(app):
             rate, samples = soak(name, backend.url_for("jobyard"), seconds)
         fifth = len(samples) // 5

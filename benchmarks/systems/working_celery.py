@@ -1,4 +1,4 @@
-"""Celery with a process per core, or 100 threads for I/O; late acknowledgements, results off."""
+"""Celery with a process per core, and 100 threads in all for I/O. Late acks, results off."""
 
 import os
 from contextlib import asynccontextmanager
@@ -27,6 +27,11 @@ async def producer():
 
 
 def worker():
-    pool, size = ("threads", 100) if work.LOAD == "io" else ("prefork", os.cpu_count())
+    pool, size = "prefork", os.cpu_count()
+    if work.LOAD == "io":  # A thread pool is one process, so start a worker for each core.
+        pool, size = "threads", 100 // os.cpu_count()
+        for _ in range(os.cpu_count() - 1):
+            if os.fork() == 0:
+                break
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel=WARNING"]
     app.worker_main(["worker", f"--pool={pool}", f"--concurrency={size}", *quiet])
