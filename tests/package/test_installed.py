@@ -27,5 +27,6 @@ def test_the_service_its_pages_and_grpc_answer(tmp_path):
             assert page.is_success and assets
             assert all(api.get(page.url.join(asset)).is_success for asset in assets)
         with grpc.insecure_channel(api.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
-            tasks = channel.unary_unary("/task.Task/GetTasks")
-            assert b"weekday" in tasks(b"", metadata=[("authorization", f"Bearer {TOKEN}")])
+            for method in ("/jobyard.v1.Jobyard/ListTasks", "/task.Task/GetTasks"):
+                tasks = channel.unary_unary(method)
+                assert b"weekday" in tasks(b"", metadata=[("authorization", f"Bearer {TOKEN}")])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from jobyard import App, Spec, StoreUnavailable
+from jobyard.delivery.trees import check_writable
 from tests.support.processes import ROOT
 from tests.support.waiting import DEADLINE, wait_until
 
@@ -50,10 +51,10 @@ class Fleet:
             worker.send_signal(signal.SIGSTOP)
             os.waitpid(worker.pid, os.WUNTRACED)
             try:
-                return self.app.store.announce("probe", "{}", 0)
+                return check_writable(self.app.store)
             except StoreUnavailable:
                 worker.send_signal(signal.SIGCONT)
-                self.app.store.announce("probe", "{}", 0)  # Returns once it has left that one.
+                check_writable(self.app.store)  # Returns once it has left that one.
 
     def wait_for_workers(self, count):
         wait_until(lambda: len(self.app.workers()) >= count, f"{count} workers")
