@@ -31,6 +31,14 @@ def literal(value: Any) -> str:
     return "NULL" if value is None else str(int(value))
 
 
+def _deleting_by_key(table: str) -> str:
+    """MariaDB takes a hint only in a multi-table DELETE, in which MySQL scans a small table all the
+    same. So MySQL reads the first comment, and MariaDB the other two.
+    """
+    hint = f"/*+ INDEX({table} PRIMARY) */"
+    return f"{hint} /*M! {table} */ FROM {table} /*M! FORCE INDEX (PRIMARY) */"
+
+
 @lru_cache(maxsize=1024)
 def _pieces(sql: str, namespace: str) -> list[str]:
     jobs, tallies, entries = (f"`{namespace}_{name}`" for name in ("jobs", "tallies", "entries"))
@@ -40,8 +48,8 @@ def _pieces(sql: str, namespace: str) -> list[str]:
     words.update({name: name for name in ("expiry", "held_key", "turn_queue", "wide_queue")})
     words.update(
         by_seq=f"{jobs} FORCE INDEX (PRIMARY)",
-        from_by_seq=f"{jobs} FROM {jobs} FORCE INDEX (PRIMARY)",
-        from_tallies_by_key=f"{tallies} FROM {tallies} FORCE INDEX (PRIMARY)",
+        from_by_seq=_deleting_by_key(jobs),
+        from_tallies_by_key=_deleting_by_key(tallies),
         turn_at="turn_at",
         in_ints="IN (?)",
         in_texts="IN (?)",
