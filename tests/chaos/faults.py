@@ -13,7 +13,7 @@ from time import monotonic, sleep
 from tests.chaos import ledger
 from tests.chaos.workers import send
 from tests.support.processes import family
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE, wait_until
 
 # By weight.
 ON_A_WORKER = {"kill_worker": 22, "kill_runner": 24, "freeze_worker": 12, "freeze_runner": 12}
@@ -60,7 +60,8 @@ class Faults:
             return worker.family()[1:] or [pid for w in self._workers for pid in w.family()[1:]]
 
         self._let_it_find_work(worker)
-        return chance.choice(wait_until(runners, "a runner"))
+        # None starts while the store is down, and an emulated server takes minutes to recover.
+        return chance.choice(wait_until(runners, "a runner", deadline=5 * DEADLINE))
 
     def kill_worker(self, worker, chance):
         self._let_it_find_work(worker)
