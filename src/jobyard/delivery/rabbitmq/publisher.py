@@ -110,11 +110,13 @@ class Publisher:
     def _run(self) -> None:
         while self._is_wanted():
             self._hurry.clear()
+            # One that comes during this try gets its own: the broker may be back by then.
+            waiting = self._unanswered()
             try:
                 with self._layout.link() as link:
                     self._serve(link)
             except Exception as error:
-                self._give_up(self._layout.describe(error))
+                self._give_up(waiting, self._layout.describe(error))
             self._hurry.wait(0 if self._unanswered() else RECONNECT_PAUSE)
 
     def _is_wanted(self) -> bool:
@@ -123,13 +125,13 @@ class Publisher:
     def _unanswered(self) -> list[_Batch]:
         return [batch for batch in list(self._batches) if not batch.done.is_set()]
 
-    def _give_up(self, fault: str) -> None:
+    def _give_up(self, batches: list[_Batch], fault: str) -> None:
         if not (self._complained or self._closed):
             log.warning("%s", fault)
         self.fault, self._complained = fault, True
         with self._lock:
             self._notices.clear()
-        for batch in self._unanswered():
+        for batch in batches:
             _end(batch, StoreUnavailable(fault))
 
     def _serve(self, link: Link) -> None:
