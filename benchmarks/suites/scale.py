@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import os
 import time
+from functools import partial
 from statistics import median
 
 from benchmarks.harness import System, throughput
-from benchmarks.report import Row
+from benchmarks.report import Row, medians
 from benchmarks.storage import stored_bytes
 from jobyard import App, Spec
 from jobyard.model import outcomes
@@ -43,48 +44,56 @@ def milliseconds(call):
         call()
         return 1000 * (time.perf_counter() - began)
 
-    return median(once() for _ in range(50))
+    return median(once() for _ in range(500))
 
 
-def measure(url):
+def reads(url):
     def first_page():
         return list(itertools.islice(app.jobs(state="completed", queue="default"), 50))
 
     with contextlib.closing(App(url)) as app:
-        fill(app.store, BATCH, 0)  # An empty store needs a page to show.
-        reads = {
-            "stats": milliseconds(app.queue("default").stats),
-            "page": milliseconds(first_page),
-        }
+        return {"stats": milliseconds(app.queue("default").stats), "page": milliseconds(first_page)}
+
+
+def drain_and_read(url):
     drain = throughput(System("jobyard", {}, lambda _: contextlib.nullcontext(url)), DRAINED)
-    return {"drain": drain["drain"], **reads}
+    return {"drain": drain["drain"], **reads(url)}
 
 
-def measure_empty(name, large):
-    """With the large store's server frozen, or its upkeep would slow the baseline."""
+@contextlib.contextmanager
+def at_rest(name, finished, scheduled):
+    with running(name) as backend:
+        with contextlib.closing(App(backend.url_for("jobyard"))) as app:
+            fill(app.store, finished, scheduled)
+        if name == "postgres":  # As autovacuum would, some minutes later.
+            backend.execute("VACUUM")
+        os.sync()
+        yield backend
+
+
+def on_empty(name, large, measure):
+    """It holds one batch, to have a page to show. The large store's upkeep must not slow it."""
     with contextlib.ExitStack() as stack:
         if name != "sqlite":
             large.server.freeze()
             stack.callback(large.server.thaw)
-        return measure(stack.enter_context(running(name)).url_for("jobyard"))
+        return measure(stack.enter_context(at_rest(name, BATCH, 0)).url_for("jobyard"))
 
 
 def run(rounds):
     for name in os.environ.get("STORES", "sqlite,postgres,redis,mysql").split(","):
         finished = 2_000_000 if name == "redis" else 10_000_000
-        with running(name) as large:
+        with at_rest(name, finished, SCHEDULED) as large:
             url = large.url_for("jobyard")
-            with contextlib.closing(App(url)) as app:
-                fill(app.store, finished, SCHEDULED)
             size = stored_bytes(name, url) / (finished + SCHEDULED)
-            os.sync()
-            samples = [(measure(url), measure_empty(name, large)) for _ in range(rounds)]
-        full, empty = (
-            {key: median(one[key] for one in side) for key in side[0]}
-            for side in zip(*samples, strict=True)
-        )
-        title = f"{name}, {finished:,} finished and {SCHEDULED:,} scheduled"
-        yield Row(f"{title}: drain", full["drain"], "/s", empty["drain"], "empty", at_least=0.8)
-        yield Row(f"{name}: stats", full["stats"], "ms", empty["stats"], "empty", at_most=2)
-        yield Row(f"{name}: first page", full["page"], "ms", empty["page"], "empty", at_most=2)
+            quiet, busy = (
+                medians(rounds, full=partial(one, url), empty=partial(on_empty, name, large, one))
+                for one in (reads, drain_and_read)
+            )
+        title = f"{name}, {finished:,} finished and {SCHEDULED:,} scheduled: drain"
+        yield Row(title, busy["full"]["drain"], "/s", busy["empty"]["drain"], "empty", at_least=0.8)
+        for when, m in (("at rest", quiet), ("after the drain", busy)):
+            for figure, what in (("stats", "stats"), ("page", "first page")):
+                times = (m["full"][figure], "ms", m["empty"][figure])
+                yield Row(f"{name}: {what} {when}", *times, "empty", at_most=2)
         yield Row(f"{name}: storage per job", size, "B")
