@@ -88,6 +88,11 @@ def test_jobs_claimed_ahead_go_back_when_a_slow_one_holds_the_slot(fleet):
     wait_until(lambda: (queue.stats().running, queue.stats().ready) == (1, 300))
 
     urgent = fleet.enqueue("work", {"key": "urgent"}, priority=1)
+    # A claim that could not see it may be under way. It has ended once the worker has swept.
+    swept = fleet.enqueue("work", queue="unserved", delay=0.05)
+    fleet.wait_for_state(swept, "ready")
+    swept.remove()
+    wait_until(lambda: queue.stats().running == 1)
     fleet.open_gate("slow")
     fleet.wait_until_drained()
     assert fleet.keys()[301] == "urgent"
