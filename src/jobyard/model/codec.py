@@ -1,6 +1,5 @@
 """Python values to JSON text and back, guided by annotations."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Mapping
@@ -120,7 +119,9 @@ def same(given: Any, back: Any, loose: bool) -> bool:
         return not isinstance(given, Enum) and bool(given == back)
     if isinstance(given, datetime):  # `==` is false across zones within a repeated hour.
         return bool(given.isoformat() == back.isoformat())
-    if dataclasses.is_dataclass(given):
+    if hasattr(given, "__dataclass_fields__"):
+        import dataclasses  # Slow to import, and loaded already by whoever made this value.
+
         names = [field.name for field in dataclasses.fields(given)]
     elif isinstance(given, msgspec.Struct):
         names = list(given.__struct_fields__)
