@@ -142,7 +142,7 @@ class Lifecycle(Ledger):
             queue, groups = self._groups.popitem()
             heads = [
                 head
-                for head in self.tables.group_heads(queue, list(groups))
+                for head in self.tables.group_heads(queue, sorted(groups))
                 if head.holders < head.group_limit
                 and not head.ready_holders
                 and (head.state == BLOCKED or head.due_at <= self.now)

@@ -135,6 +135,14 @@ def are_plain(jobs: Sequence[NewJob], *, or_labelled: bool = False) -> bool:
     )
 
 
+def alike(changes: Sequence[Sequence[Any]]) -> dict[tuple[Any, ...], list[int]]:
+    """The seqs of `Tables.update` by their values. A heartbeat or a cascade changes many alike."""
+    seqs: dict[tuple[Any, ...], list[int]] = {}
+    for change in changes:
+        seqs.setdefault(tuple(change[:-1]), []).append(change[-1])
+    return seqs
+
+
 def trees(jobs: Sequence[NewJob]) -> list[list[NewJob]]:
     """Each job that has no parent, with its members."""
     found: list[list[NewJob]] = []

@@ -19,7 +19,7 @@ from jobyard.stores.sql.tables import (
     plain_values,
 )
 from jobyard.stores.sql.tallies import SHARDS
-from jobyard.stores.transactional.rows import GROUPED, RUNNING, Row
+from jobyard.stores.transactional.rows import GROUPED, RUNNING, Row, alike
 from jobyard.stores.transactional.tables import Tally
 
 _INSERT_PLAIN = f"INSERT IGNORE INTO {{jobs}} ({PLAIN_COLUMNS})"
@@ -147,12 +147,8 @@ class MysqlTables(ServerTables):
         self._held += inserts("INSERT", self._namespace, rows)
 
     def update(self, columns: Sequence[str], changes: Sequence[Sequence[Any]]) -> None:
-        # Jobs that change alike, as in a heartbeat or a cascade, share a statement.
-        alike: dict[tuple[Any, ...], list[int]] = {}
-        for *values, seq in changes:
-            alike.setdefault(tuple(values), []).append(seq)
         assignments = ", ".join(f"{column} = ?" for column in columns)
-        for same, seqs in alike.items():
+        for same, seqs in alike(changes).items():
             values = list(same)
             if "errors" in columns and (errors := values[at := columns.index("errors")]):
                 values[at] = _newest_lines(errors, self._connection.largest_packet)

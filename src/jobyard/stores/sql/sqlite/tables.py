@@ -20,7 +20,7 @@ from jobyard.stores.sql.tables import (
     labelled_values,
     plain_values,
 )
-from jobyard.stores.transactional.rows import COLUMNS, Row
+from jobyard.stores.transactional.rows import COLUMNS, Row, alike
 from jobyard.stores.transactional.tables import Collision, Tally
 
 # The WHERE is the whole of the check for a capacity: the general path looks closer.
@@ -116,7 +116,12 @@ class SqliteTables(SqlTables):
 
     def update(self, columns: Sequence[str], changes: Sequence[Sequence[Any]]) -> None:
         assignments = ", ".join(f"{column} = ?" for column in columns)
-        self._execute_many(f"UPDATE OR FAIL {{jobs}} SET {assignments} WHERE seq = ?", changes)
+        sql = f"UPDATE OR FAIL {{jobs}} SET {assignments} WHERE seq "
+        if len(changes) > 1 and len(batches := alike(changes)) == 1:
+            rows = [(*values, self.array(seqs)) for values, seqs in batches.items()]
+            self._execute_many(sql + "{in_ints}", rows)
+        else:
+            self._execute_many(sql + "= ?", changes)
 
     def tally(self, changes: Tally) -> None:
         self._execute_many(
