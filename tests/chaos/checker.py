@@ -142,7 +142,9 @@ def the_queue_kept_its_limits(seen):
     claims = [(job.started_at, job.started_at + window) for job in jobs if job.started_at]
     # The store knows only a job's last claim. The ledger has them all, each between two times:
     # these are the starts of the windows that surely held it.
-    starts = (start for job in jobs for start in seen.runs[job.id])
+    # A job whose runner died starts again under the same claim, so only its first start counts.
+    runs = (start for job in jobs for start in reversed(seen.runs[job.id]))
+    starts = {(start.job, start.worker, start.claimed): start for start in runs}.values()
     windows = [(start.at + _CLOCK_SLACK - rules.LIMITS.per, start.claimed) for start in starts]
     most = max(_most_at_once(claims), _most_at_once(one for one in windows if one[0] < one[1]))
     if most > rules.LIMITS.rate:

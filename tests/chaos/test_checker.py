@@ -70,7 +70,9 @@ def overfill_the_queue(seen):
 def outrun_the_rate(seen):
     too_many = rules.LIMITS.rate + 1
     start = seen.recorded_run(completed(seen, lambda job: job.queue == rules.METERED)[0])
-    seen.runs[start.job] += [structs.replace(start, run="", claimed=1, at=1)] * too_many
+    seen.runs[start.job] += [
+        structs.replace(start, run="", worker=str(n), claimed=1, at=1) for n in range(too_many)
+    ]
 
 
 def admit_two_for_a_key(seen):
