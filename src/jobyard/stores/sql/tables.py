@@ -70,8 +70,7 @@ def args_by_id(jobs: Iterable[NewJob]) -> dict[str, str]:
 def labelled_values(job: NewJob) -> list[Any]:
     """For `LABELLED_COLUMNS`, up to the state."""
     profile = job.profile
-    place = (profile.queue, lane_of(profile), profile.task, profile.options)
-    return [job.id, job.args, *place, profile.label, profile.description]
+    return [job.id, job.args, *plain_values(profile), profile.label, profile.description]
 
 
 class SqlTables(Tallies, Listing):
