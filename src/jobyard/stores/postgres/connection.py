@@ -152,11 +152,18 @@ class PostgresConnection(Connection):
         self._loader.set_pgresult(None)
         return rows
 
-    def run(self, statements: Sequence[Command], deadline: float | None = None) -> list[PGresult]:
-        """One round trip. Outside a transaction, the statements make one of their own."""
+    def run(
+        self, statements: Sequence[Command], deadline: float | None = None, notice: bytes = b""
+    ) -> list[PGresult]:
+        """One round trip. Outside a transaction, the statements make one of their own.
+
+        A `notice` follows as another transaction, whose failure is ignored.
+        """
         try:
-            preparing = self._send(statements, deadline)
+            preparing = self._send(statements, deadline, notice)
             results = self._receive(deadline)
+            if notice:
+                self._receive(deadline)
         except psycopg.OperationalError as error:
             raise Lost(str(error)) from None
         if preparing:
@@ -170,7 +177,9 @@ class PostgresConnection(Connection):
             return [result for index, result in enumerate(results) if index not in preparing]
         return results
 
-    def _send(self, statements: Sequence[Command], deadline: float | None) -> dict[int, str]:
+    def _send(
+        self, statements: Sequence[Command], deadline: float | None, notice: bytes
+    ) -> dict[int, str]:
         """Returns the statements that it prepares, by where their results will stand."""
         pg = self._pg
         preparing: dict[int, str] = {}
@@ -186,6 +195,9 @@ class PostgresConnection(Connection):
                 pg.send_prepare(name, (self._tag + sql).encode())
             pg.send_query_prepared(name, values)
         pg.pipeline_sync()
+        if notice:
+            pg.send_query_params(notice, None)
+            pg.pipeline_sync()
         if pg.flush():
             self._socket.modify(pg.socket, select.POLLIN | select.POLLOUT)
             while pg.flush():

@@ -63,14 +63,21 @@ class PostgresDatabase(ServerDatabase[PostgresConnection]):
         name, values = short_insert(jobs, templates, args_by_id)
         commands: list[Command] = [(self._statements.get(name).numbered, values)]
 
-        def insert(connection: PostgresConnection, _: float) -> bool:
-            try:
-                return bool(run_set_up(connection, self._statements, commands)[-1].command_tuples)
-            except Collision:  # Looking for each id before inserting it would be slow.
-                return False
+        notifier = self.notifier
 
-        if (is_added := self._run(insert)) and self.notifier:
-            self.notifier.notify()
+        def insert(connection: PostgresConnection, _: float) -> tuple[bool, bool]:
+            """Whether the jobs are added, and whether the workers have been told."""
+            try:
+                if notifier and notifier.is_quiet and connection.is_set_up:
+                    return notifier.run_and_notify(connection, commands), True
+                result = run_set_up(connection, self._statements, commands)[-1]
+            except Collision:  # Looking for each id before inserting it would be slow.
+                return False, False
+            return bool(result.command_tuples), False
+
+        is_added, has_notified = self._run(insert)
+        if is_added and notifier and not has_notified:
+            notifier.notify()
         return is_added
 
     def claim_ungrouped(

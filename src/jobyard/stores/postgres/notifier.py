@@ -12,7 +12,7 @@ from time import monotonic
 from jobyard.fork import PerProcess
 from jobyard.model.errors import JobyardError
 from jobyard.stores.contract import CALL_DEADLINE, Notifier
-from jobyard.stores.postgres.connection import PostgresConnection
+from jobyard.stores.postgres.connection import Command, PostgresConnection
 from jobyard.stores.sql.connection import AccessDenied, Lost
 from jobyard.stores.sql.pool import ConnectionPool
 
@@ -24,6 +24,9 @@ _BURST = 0.2
 _STOP_CHECK_EVERY = 0.25
 _PING_EVERY = 5
 
+_GAP_FACTOR = 6
+"""A gap is this many times as long as its notice, to keep notices to a small share of the time."""
+
 
 class PostgresNotifier(Notifier):
     def __init__(
@@ -34,13 +37,27 @@ class PostgresNotifier(Notifier):
     ) -> None:
         self._connect = connect
         self._channel = f'"jobyard_{namespace}"'
-        notice = [(f"NOTIFY {self._channel}", ())]
+        self._notice = f"NOTIFY {self._channel}"
+        notice = [(self._notice, ())]
         self._throttle = PerProcess(
             lambda: _Throttle(lambda: pool.get().borrow_idle(lambda one: one.run(notice)))
         )
 
     def notify(self) -> None:
         self._throttle.get().notify()
+
+    def run_and_notify(self, connection: PostgresConnection, insert: list[Command]) -> bool:
+        """Run an insert with a notice in the same round trip. Returns whether it added anything."""
+        began = monotonic()
+        (result,) = connection.run(insert, notice=self._notice.encode())
+        if result.command_tuples:
+            self._throttle.get().count_shared(began)
+        return bool(result.command_tuples)
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether notices have been so few that the next may go with its insert."""
+        return self._throttle.get().is_quiet
 
     def finish(self) -> None:
         """Wait for a notice that has yet to be sent."""
@@ -123,14 +140,29 @@ class _Throttle:
         sent = True
         with contextlib.suppress(Lost, JobyardError):
             sent = self._send()
-        now = monotonic()
         with self._lock:
             if not sent:
                 self._pending_until = max(self._pending_until, pending_until)
-            # Idle time, up to `_BURST`, shortens the wait before the next notice.
-            gaps_end_at = max(self._gaps_end_at, began - _BURST) + _gap_after(now - began)
-            self._gaps_end_at = min(gaps_end_at, now + _LONGEST_GAP)
-            self._next_at = max(self._gaps_end_at, self._next_at)
+            self._add_gap(began, _gap_after(monotonic() - began))
+
+    @property
+    def is_quiet(self) -> bool:
+        quiet_at = max(self._next_at, self._gaps_end_at + _BURST / 2)
+        return not self._pending_until and monotonic() >= quiet_at
+
+    def count_shared(self, began: float) -> None:
+        """Count a notice that went with an insert.
+
+        Its own time is unknown, so its gap leaves enough of the burst for one that is timed.
+        """
+        with self._lock:
+            self._add_gap(began, min(_BURST / 4, _GAP_FACTOR * (monotonic() - began)))
+
+    def _add_gap(self, began: float, gap: float) -> None:
+        # Idle time, up to `_BURST`, shortens the wait before the next notice.
+        gaps_end_at = max(self._gaps_end_at, began - _BURST) + gap
+        self._gaps_end_at = min(gaps_end_at, monotonic() + _LONGEST_GAP)
+        self._next_at = max(self._gaps_end_at, self._next_at, began + _SHORTEST_GAP)
 
     def finish(self) -> None:
         if timer := self._timer:
@@ -141,7 +173,6 @@ class _Throttle:
 def _gap_after(took: float) -> float:
     """How long to wait after a notice that took this long.
 
-    Six times as long keeps notices to a sixth of the process's time. A slow notice shows that the
-    server is busy, so the gap also grows with the square of that time.
+    A slow notice shows that the server is busy, so the gap also grows with the square of that time.
     """
-    return took * (6 + took / _QUICK_NOTICE)
+    return took * (_GAP_FACTOR + took / _QUICK_NOTICE)

@@ -130,6 +130,17 @@ CREATE INDEX jobyard_by_group_name ON jobyard_jobs (group_name, seq) WHERE group
 -- name: index_by_schedule
 CREATE INDEX jobyard_by_schedule ON jobyard_jobs (schedule, seq) WHERE schedule IS NOT NULL;
 
+-- name: leave_room_in_indexes
+-- A claim and an ending each add an entry beside the enqueue's, and full pages would cost a drain a
+-- seventh of the server's time. Only new pages get the room: the jobs so far have mostly ended.
+DO $$ DECLARE name regclass; BEGIN
+    FOR name IN
+        SELECT indexrelid FROM pg_index JOIN pg_constraint ON conindid = indexrelid
+        WHERE conrelid = 'jobyard_jobs'::regclass AND contype IN ('p', 'u')
+        UNION ALL SELECT 'jobyard_by_task'::regclass
+    LOOP EXECUTE format('ALTER INDEX %s SET (fillfactor = 45)', name); END LOOP;
+END $$;
+
 -- name: rename_counts
 ALTER TABLE jobyard_tallies RENAME TO jobyard_job_counts;
 

@@ -17,7 +17,7 @@ local function shared_rows(seqs)
   for i = 1, #rows do
     local row = rows_by_packed[rows[i]]
     if not row then
-      row = unpack_row(rows[i])
+      row = load_row(rows[i])
       row.is_expired = row.expires_at and row.expires_at <= now
       rows_by_packed[rows[i]] = row
     end

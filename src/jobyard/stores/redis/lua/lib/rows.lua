@@ -37,26 +37,6 @@ local function unpack_row(packed)
   return setmetatable(row, ROW)
 end
 
--- Returns a batch for each set of these jobs whose rows are the same, and the missing seqs.
-local function load_batches(seqs)
-  local batches, by_packed, missing = {}, {}, {}
-  local packed = fetch('jobs', seqs)
-  for i = 1, #seqs do
-    local alike = by_packed[packed[i]]
-    if alike then
-      alike[#alike + 1] = seqs[i]
-    elseif packed[i] then
-      local batch = unpack_row(packed[i])
-      batch.seqs = { seqs[i] }
-      by_packed[packed[i]] = batch.seqs
-      append(batches, batch)
-    else
-      append(missing, seqs[i])
-    end
-  end
-  return batches, missing
-end
-
 -- A `NewJob` holds its template under this other name.
 local function template_of(job) return job.profile end
 

@@ -50,6 +50,33 @@ local function indexes_of(row)
   return scores
 end
 
+-- A row that may be changed. It remembers its indexes, for `flush` to compare.
+local function load_row(packed)
+  local row = unpack_row(packed)
+  row.indexes = indexes_of(row)
+  return row
+end
+
+-- Returns a batch for each set of these jobs whose rows are the same, and the missing seqs.
+local function load_batches(seqs)
+  local batches, by_packed, missing = {}, {}, {}
+  local packed = fetch('jobs', seqs)
+  for i = 1, #seqs do
+    local alike = by_packed[packed[i]]
+    if alike then
+      alike[#alike + 1] = seqs[i]
+    elseif packed[i] then
+      local batch = load_row(packed[i])
+      batch.seqs = { seqs[i] }
+      by_packed[packed[i]] = batch.seqs
+      append(batches, batch)
+    else
+      append(missing, seqs[i])
+    end
+  end
+  return batches, missing
+end
+
 -- The directory that lists an index for as long as it is not empty, and its name there.
 local function directory_of(index)
   local kind, queue, rest = string.match(index, '^(%l+):([^:]*):?(.*)')
@@ -107,8 +134,7 @@ local function write_indexes(additions, removals)
 end
 
 local function reindex(row, seqs, additions, removals)
-  local before = row.indexes or row.packed and indexes_of(unpack_row(row.packed)) or {}
-  local after = row.deleted and {} or indexes_of(row)
+  local before, after = row.indexes or {}, row.deleted and {} or indexes_of(row)
   for index in pairs(before) do
     if not after[index] then extend(table_at(removals, index), members_in(index, seqs)) end
   end
@@ -179,7 +205,7 @@ function work.load(seqs)
   end
   local packed, identities = fetch('jobs', wanted), fetch('identities', wanted)
   for i, seq in ipairs(wanted) do
-    if packed[i] then work.track(unpack_row(packed[i]), seq, id_in(identities[i])) end
+    if packed[i] then work.track(load_row(packed[i]), seq, id_in(identities[i])) end
   end
   for i, seq in ipairs(seqs) do rows[i] = loaded[seq] or false end
   return rows
