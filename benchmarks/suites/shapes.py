@@ -115,6 +115,7 @@ def bystander(rounds, postgres):
         m = medians(rounds, ours=partial(measure, ms))["ours"]
         title = f"A grouped enqueue beside 8 workers' pipelines at {ms} ms, p99"
         yield Row(title, m["busy_ms"], "ms", m["idle_ms"], "idle")
+        yield Row("The same", m["busy_ms"], "ms", m["apart_ms"], "in another namespace")
         yield Row("The same, less idle", m["added_ms"], "ms", at_most=50)
 
 

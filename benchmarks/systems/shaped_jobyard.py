@@ -91,8 +91,8 @@ def _drain():
     return _wait_until(_is_drained, OPT["seconds"])
 
 
-def _bystander_p99(is_over):
-    bystander, waits = App(FAR), []
+def _bystander_p99(is_over, **settings):
+    bystander, waits = App(FAR, **settings), []
     spec = Spec("empty", {"i": 0}, queue="bystander", group="bystander")
     bystander.enqueue(spec)
     while not (waits and is_over()):
@@ -115,11 +115,15 @@ def drain():
 def stand_by():
     end = time.monotonic() + OPT["seconds"] / 2
     idle = _bystander_p99(lambda: time.monotonic() > end)
+    App(FAR, namespace="apart").queues()
     with ThreadPoolExecutor() as threads:
         draining = threads.submit(_drain)
+        # Another namespace shares the cores and the server, but no table or lock.
+        apart = threads.submit(_bystander_p99, draining.done, namespace="apart")
         busy = _bystander_p99(draining.done)
     draining.result()
-    report("bystander", {"idle_ms": idle, "busy_ms": busy, "added_ms": busy - idle})
+    waits = {"idle_ms": idle, "busy_ms": busy, "apart_ms": apart.result()}
+    report("bystander", waits | {"added_ms": busy - idle})
 
 
 def times():

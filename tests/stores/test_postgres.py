@@ -23,6 +23,7 @@ from tests.support.backends.postgres import UNPRIVILEGED
 from tests.support.driver import Driver, race
 from tests.support.fleet import Fleet
 from tests.support.processes import Server, free_port, missing
+from tests.support.proxy import Proxy
 from tests.support.waiting import DEADLINE, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -105,6 +106,31 @@ def test_notices_are_merged_and_the_last_job_gets_one(app, url, namespace):
         for _ in range(20):  # Each comes just after a notice, so most must wait for their own.
             assert list(listener.notifies(timeout=DEADLINE, stop_after=1))
             app.enqueue(Spec("next"))
+
+
+def test_a_quiet_producers_notice_shares_the_round_trip_of_its_job(backend, url, namespace):
+    noticed = threading.Event()
+    noticed.set()
+
+    class HoldsRepliesUntilNotice(Proxy):
+        def _lets_through(self, link, source, data):
+            if source is link.client and b"NOTIFY" in data:
+                noticed.set()
+            return source is link.client or noticed.wait(DEADLINE)
+
+    with (
+        HoldsRepliesUntilNotice(backend.port) as proxy,
+        psycopg.connect(url, autocommit=True) as listener,
+        contextlib.closing(App(proxy.url(url), namespace=namespace)) as app,
+    ):
+        app.enqueue(Spec("first"))
+        wait_until(lambda: app.store.notifier.is_quiet)
+        listener.execute(f'LISTEN "jobyard_{namespace}"')
+        noticed.clear()
+        assert app.enqueue(Spec("job", id="one")).created
+        assert list(listener.notifies(timeout=DEADLINE, stop_after=1))
+        wait_until(lambda: app.store.notifier.is_quiet)
+        assert app.enqueue(Spec("job", id="one")).created is False
 
 
 def test_notices_cost_a_producer_no_second_connection(backend, url, namespace):
