@@ -96,6 +96,50 @@ def test_a_locked_row_with_progress_holds_up_no_other_lease(yard, frozen):
     assert yard["a"].progress == "{}"
 
 
+def test_a_locked_job_holds_up_no_other_outcome_or_progress(yard, frozen):
+    yard.add(*specs("ab"))
+    jobs, transitions = yard.ask().jobs, yard.store.transitions
+    batch, busy, unsent = [outcomes.completed(job, "1") for job in jobs], [], []
+    with frozen(lambda one: one.lock_by_id([yard.ids["a"]])):
+        transitions.heartbeat(jobs, LEASE, {job.seq: "{}" for job in jobs}, busy=unsent)
+        assert (unsent, yard["a"].progress, yard["b"].progress) == (jobs[:1], None, "{}")
+        assert transitions.settle(batch, busy) == []
+        assert (busy, yard.states("a", "b")) == (batch[:1], "running completed")
+    yard.settle(*busy)
+    assert yard.counts() == {"completed": 2}
+
+
+@pytest.mark.stores("postgres")
+def test_a_worker_goes_on_beside_a_locked_job_and_a_locked_wide_flow(project, frozen):
+    tasks = project.load("""
+        @app.task
+        async def member() -> None: ...
+
+        @app.task(queue="other")
+        async def report(gate: str) -> None:
+            note("started")
+            while not is_open(gate):
+                current().progress(0, 1)
+                await asyncio.sleep(0.05)
+            current().progress(1, 1)
+    """)
+    (queue := tasks.app.queue("default")).pause()
+    flow = tasks.app.enqueue(parallel([tasks.member.spec()] * 8000))
+    locked, cancelled = tasks.report.enqueue("end"), tasks.report.enqueue("never")
+    project.start()
+    project.wait_for_notes("started", 2)
+    with frozen(lambda one: one.lock_by_id([flow.id, locked.id])):
+        queue.resume()
+        wait_until(lambda: queue.stats().running > 2500)
+        cancelled.cancel()
+        project.fleet.wait_for_state(cancelled, "cancelled")
+        project.open_gate("end")
+        for _ in range(20):
+            tasks.report.enqueue("end").result(DEADLINE)
+    assert len(flow.result(DEADLINE)) == 8000
+    assert project.fleet.wait_for_state(locked, "completed").progress.done == 1
+
+
 def test_a_scope_that_a_frozen_transaction_has_just_created_holds_up_no_other(yard, frozen):
     yard.add(*specs("ab", group="free"), Spec("c", queue="limited"))
     yard.limit("limited", concurrency=5)

@@ -1,5 +1,6 @@
 """Recycling, preloading and several loops, and what a runner does before it is ready."""
 
+import gzip
 import os
 import signal
 from collections import Counter
@@ -180,15 +181,15 @@ def test_a_memory_limit_that_a_fresh_runner_is_over_replaces_none(project):
     assert "a fresh runner already holds" in worker.log.read_text()
 
 
-def test_preload_keeps_the_imports_temporary_folder(project):
+def test_preload_keeps_the_imports_temporary_folder_and_file(project):
     tasks = project.load("""
         import tempfile
-        folder = tempfile.TemporaryDirectory()
+        folder, file = tempfile.TemporaryDirectory(), tempfile.NamedTemporaryFile()
         app.queues()
 
         @app.task
         def look() -> tuple[int, bool]:
-            return os.getpid(), os.path.isdir(folder.name)
+            return os.getpid(), os.path.isdir(folder.name) and os.path.exists(file.name)
     """)
     worker = project.start("--preload", "--max-jobs", "1")
     pid, _ = tasks.look.enqueue().result(DEADLINE)
@@ -196,6 +197,7 @@ def test_preload_keeps_the_imports_temporary_folder(project):
     assert tasks.look.enqueue().result(DEADLINE)[1]
     assert "--preload is off" not in worker.log.read_text()
     tasks.folder.cleanup()
+    tasks.file.close()
 
 
 @pytest.mark.parametrize(
@@ -204,10 +206,15 @@ def test_preload_keeps_the_imports_temporary_folder(project):
         ("Thread(target=time.sleep, args=[600], name='T', daemon=True).start()", "the thread T"),
         ("create_connection(server.getsockname())", "a connection to 127.0.0.1:"),
         ("connect(':memory:')", "an SQLite connection"),
+        ("ProcessPoolExecutor(2)", "a pipe"),
+        ("Pipe()", "a pipe"),
+        ("subprocess.Popen(['cat'], stdin=subprocess.PIPE, stdout=subprocess.PIPE)", "a pipe"),
     ],
 )
 def test_an_import_that_runners_cannot_share_is_not_preloaded(project, left, named):
     tasks = project.load(f"""
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import Pipe
         from socket import create_connection, create_server
         from sqlite3 import connect
         from threading import Thread
@@ -227,18 +234,55 @@ def test_an_import_that_runners_cannot_share_is_not_preloaded(project, left, nam
 
 
 @pytest.mark.parametrize("flags", [(), ("--preload", "--max-jobs", "2")])
-def test_a_modules_open_file_is_flushed_as_a_runner_exits(project, flags):
-    tasks = project.load("""
+@pytest.mark.parametrize("threaded", [False, True])
+def test_a_modules_open_file_is_flushed_as_a_runner_exits(project, flags, threaded):
+    tasks = project.load(f"""
         if "pytest" not in sys.modules:
             out = open("out.txt", "a")
 
-        @app.task
+        @app.resource
+        def watcher():
+            yield threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
+
+        @app.task(threaded={threaded})
         def write() -> None:
             out.write("line\\n")
     """)
     tasks.app.enqueue_many([tasks.write.spec()] * 5)
     project.burst(*flags)
     assert (project.folder / "out.txt").read_text() == "line\n" * 5
+
+
+def test_a_file_that_threaded_jobs_wrote_is_closed_as_their_runner_exits(project):
+    tasks = project.load("""
+        import gzip
+
+        @functools.cache
+        def out():
+            return gzip.open("out.gz", "wt")
+
+        @app.task(threaded=True)
+        def write() -> None:
+            out().write("line")
+    """)
+    tasks.write.enqueue()
+    project.burst()
+    assert gzip.decompress((project.folder / "out.gz").read_bytes()) == b"line"
+
+
+def test_a_pool_that_met_the_limit_on_open_files_grows_again(project):
+    tasks = project.load("""
+        @app.task
+        async def wait() -> None:
+            await await_at("end")
+    """)
+    flags = ("--loops", "3", "--max-jobs", "1", "--preload")
+    worker = project.start(*flags, prefix=["prlimit", "--nofile=90"])
+    jobs = [tasks.wait.enqueue() for _ in range(12)]
+    wait_until(lambda: "ulimit -n" in worker.log.read_text())
+    project.open_gate("end")
+    assert [job.result(DEADLINE) for job in jobs] == [None] * 12
+    wait_until(lambda: len(family(worker.pid)) == 5, "the fork server and three runners")
 
 
 def test_a_forked_runner_that_dies_at_once_is_a_failed_start(project):

@@ -133,6 +133,38 @@ def test_a_quiet_producers_notice_shares_the_round_trip_of_its_job(backend, url,
         assert app.enqueue(Spec("job", id="one")).created is False
 
 
+def test_enqueues_that_add_nothing_send_few_notices(app, url, namespace):
+    with psycopg.connect(url, autocommit=True) as listener:
+        app.enqueue(Spec("job", id="one"))
+        wait_until(lambda: app.store.notifier.is_quiet)
+        listener.execute(f'LISTEN "jobyard_{namespace}"')
+        for _ in range(300):
+            app.enqueue(Spec("job", id="one"))
+        assert len(list(listener.notifies(timeout=0.5))) < 250
+
+
+def test_a_job_is_enqueued_although_the_answer_to_its_notice_is_lost(backend, url, namespace):
+    is_armed, ready = threading.Event(), b"Z\0\0\0\5I"
+
+    class EndsAfterInsert(Proxy):
+        def _lets_through(self, link, source, data):
+            if source is link.client or not (is_armed.is_set() and ready in data):
+                return True
+            is_armed.clear()
+            link.client.sendall(data[: data.index(ready) + len(ready)])
+            return False
+
+    with (
+        EndsAfterInsert(backend.port) as proxy,
+        contextlib.closing(App(proxy.url(url), namespace=namespace)) as app,
+    ):
+        app.enqueue(Spec("first"))
+        wait_until(lambda: app.store.notifier.is_quiet)
+        is_armed.set()
+        assert [app.enqueue(Spec("job")).created for _ in range(2)] == [True, True]
+        assert app.queue("default").stats().ready == 3
+
+
 def test_notices_cost_a_producer_no_second_connection(backend, url, namespace):
     with contextlib.closing(App(f"{url}?application_name={namespace}", namespace=namespace)) as app:
         for _ in range(500):

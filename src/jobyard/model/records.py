@@ -164,6 +164,8 @@ class Outcome(Struct, gc=False):
     """What the run logged, if that is to be kept."""
     hold: int = 0
     """For so long no job of its group is to start."""
+    was_busy: bool = False
+    """Set by a store that has found the job or its flow locked, so that it does not wait again."""
 
 
 class LeaseStatus(StrEnum):

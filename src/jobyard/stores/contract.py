@@ -105,8 +105,8 @@ class Transitions(Protocol):
 
         A job that was asked to stop ends `cancelled` unless it has completed or failed.
 
-        Given `busy`, it waits for no flow that another transaction has locked. The outcomes of
-        such a flow are added to that list, for the caller to settle later.
+        Given `busy`, it waits for no job or flow that another transaction has locked. Their
+        outcomes are added to that list, for the caller to settle later.
         """
 
     def heartbeat(
@@ -115,8 +115,13 @@ class Transitions(Protocol):
         lease: int,
         progress: Mapping[int, str] | None = None,
         notes: Mapping[int, str] | None = None,
+        busy: list[ClaimedJob] | None = None,
     ) -> list[LeaseStatus]:
-        """Set each lease to end `lease` from now, even if it has lapsed. The texts are by `seq`."""
+        """Set each lease to end `lease` from now, even if it has lapsed. The texts are by `seq`.
+
+        Given `busy`, it does not wait to store the texts of a job that another transaction has
+        locked, and adds that job to the list.
+        """
 
     def record(self, operations: Sequence[tuple[ClaimedJob, Operation]]) -> list[RecordReply]:
         """Record those operations of running jobs that need no wait. A job has one at most.

@@ -24,7 +24,7 @@ from jobyard.worker.threads import LoopLock, start_thread
 Observer = Callable[[list[Outcome]], None]
 
 _Answer = tuple[list[Outcome], list[Outcome]]
-"""The outcomes whose tokens were stale, and those whose flows were busy."""
+"""The outcomes whose tokens were stale, and those whose jobs or flows were busy."""
 
 _MOST_OUTCOMES = 2500
 _MOST_BYTES = 8 * 2**20
@@ -47,7 +47,7 @@ class Completer:
         self._refused: deque[tuple[float, Outcome]] = deque()
         """Outcomes that the store has refused alone, each with when to try it again."""
         self._busy: list[Outcome] = []
-        """Outcomes whose flows another transaction had locked."""
+        """Outcomes whose jobs or flows another transaction had locked."""
         self._busy_until = 0.0
         self._under_way: tuple[list[Outcome], Future[_Answer]] | None = None
         self.observers: list[Observer] = []
@@ -71,7 +71,13 @@ class Completer:
     def is_behind(self) -> bool:
         """Whether more outcomes wait than a batch takes, so that claiming would pile them up."""
         is_heavy = self._was_too_heavy and bool(self._pending.outcomes)
-        return is_heavy or self.unsettled > 2 * _MOST_OUTCOMES
+        return is_heavy or self.unsettled - len(self._busy) > 2 * _MOST_OUTCOMES
+
+    @property
+    def locked_queues(self) -> set[str]:
+        """Those from which claiming would pile up outcomes that wait for a lock."""
+        busy = self._busy if len(self._busy) > _MOST_OUTCOMES else ()
+        return {outcome.job.queue for outcome in busy}
 
     @property
     def retry_at(self) -> float:
@@ -97,8 +103,10 @@ class Completer:
                 self._close(batch, answer.result)
         now = monotonic()
         if self._busy and self._busy_until <= now:
-            self._pending.outcomes += self._busy
-            self._busy = []
+            count = max(1, _MOST_OUTCOMES - len(self._pending.outcomes))
+            self._pending.outcomes += self._busy[:count]
+            del self._busy[:count]
+            self._busy_until = now + _AFTER_BUSY
         if self._refused and self._refused[0][0] <= now:
             self._pending.outcomes.insert(0, outcome := self._refused.popleft()[1])
             self._close([outcome], partial(self._write, [outcome]))
@@ -108,7 +116,6 @@ class Completer:
     ) -> None:
         """Write one batch from another thread, through `run`. `retry` takes the answer."""
         batch, answer = self._next_batch(most), Future[_Answer]()
-        self._under_way = batch, answer
         answer.add_done_callback(lambda _: on_end())
 
         def write() -> None:
@@ -123,6 +130,7 @@ class Completer:
 
         # An executor would refuse the work once the program's main thread has ended.
         start_thread("settle", write_or_cancel)
+        self._under_way = batch, answer
 
     def _next_batch(self, most: int = _MOST_OUTCOMES) -> list[Outcome]:
         batch = self._pending.outcomes[: min(most, self._batch_size)]
@@ -136,12 +144,15 @@ class Completer:
         return batch
 
     def _write(self, batch: list[Outcome]) -> _Answer:
+        busy: list[Outcome] = []
         if progress := self._pending.progress:
             self._leases.heartbeat([one.job for one in batch if one.job.seq in progress])
+            unsent = set(progress)
+            busy = [one for one in batch if one.job.seq in unsent]
+            batch = [one for one in batch if one.job.seq not in unsent]
         for outcome in batch:
             if outcome.error:
                 add_on_failure(self._app, outcome)
-        busy: list[Outcome] = []
         return self._settler.settle(self._app.store, batch, busy), busy
 
     def _close(self, batch: list[Outcome], write: Callable[[], _Answer]) -> None:

@@ -95,7 +95,7 @@ class Fetcher:
             self._states = [_PoolState(pools[name], name, tasks[name.other]) for name in needed]
         # One that was claimed ahead would fail with its worker, although it had never begun.
         self._no_prefetch = {name for name, task in app.tasks.items() if not task.rerun}
-        self._refresh_at = 0.0
+        self._refresh_at = self._may_refresh_at = 0.0
         self._put_off_until = 0
         self._unknown_claim: tuple[int, int] | None = None
         """The time and the size of the last claim, if it was full of unknown tasks."""
@@ -130,9 +130,16 @@ class Fetcher:
         for state in self._states:
             state.ask_at = min(state.ask_at, state.retry_at if busy else state.quiet_until)
 
+    def on_news(self) -> None:
+        """As `wake`, for news from outside, which may be of a queue that it has yet to find."""
+        if self._queues.has_globs and not self.has_backlog:
+            self._refresh_at = self._may_refresh_at
+        self.wake()
+
     def next_claim(self) -> float:
-        """When a pool that has room will ask."""
-        return min((one.ask_at for one in self._states if any(one.room())), default=math.inf)
+        """When a pool that has room will ask, or it will look for queues."""
+        times = [one.ask_at for one in self._states if any(one.room())]
+        return min([*times, self._refresh_at if self._queues.has_globs else math.inf])
 
     def abandon_unanswered(self) -> None:
         """Hand back what a claim that failed may still have taken."""
@@ -141,7 +148,7 @@ class Fetcher:
                 self._app.store.transitions.abandon(self.unanswered_token)
             self.unanswered_token = None
 
-    def claim(self, on_sweep_in: Callable[[int | None], None]) -> None:
+    def claim(self, on_sweep_in: Callable[[int | None], None], locked_queues: set[str]) -> None:
         """Claim for each pool that has room, and pass on each claim's `sweep_in`."""
         if monotonic() >= self._refresh_at:
             self._refresh_queues()
@@ -150,19 +157,25 @@ class Fetcher:
             if monotonic() >= state.ask_at and (slots or prefetch):
                 # Unknown jobs take no time, so they too are claimed in growing batches.
                 prefetch = min(MOST_PREFETCHED, prefetch + 2 * state.unknown)
-                on_sweep_in(self._claim_for(state, slots, prefetch).sweep_in)
+                queues = self._queues.order
+                if locked_queues:
+                    queues = [name for name in queues if name not in locked_queues]
+                on_sweep_in(self._claim_for(state, queues, slots, prefetch).sweep_in)
 
     def _refresh_queues(self) -> None:
         began = monotonic()
         with self._lock.released():
             has_new_queues = self._queues.refresh()
-        self._refresh_at = began + min(2 * POLL, max(POLL, (monotonic() - began) / _GLOBS_SHARE))
+        self._may_refresh_at = began + min(2 * POLL, (monotonic() - began) / _GLOBS_SHARE)
+        self._refresh_at = max(began + POLL, self._may_refresh_at)
         if has_new_queues:
             self.wake()
 
-    def _claim_for(self, state: _PoolState, slots: int, prefetch: int) -> Claim:
+    def _claim_for(
+        self, state: _PoolState, all_queues: list[str], slots: int, prefetch: int
+    ) -> Claim:
         token = self.unanswered_token = new_token(self._worker)
-        room, queues = slots + prefetch, self._queues.order
+        room, queues = slots + prefetch, all_queues
         if state.queues_to_ask:
             queues = queues[: max(state.queues_to_ask, room // _JOBS_PER_QUEUE)]
         size = (slots, prefetch, state.name, state.skip, state.pool.max_bytes)
@@ -177,9 +190,7 @@ class Fetcher:
         self._claim_times.append(now - began)
         full = len(jobs) == room
         state.claims_singly = len(jobs) >= max(1, slots) and jobs[-1].task in self._no_prefetch
-        has_more = (
-            full or state.claims_singly or claim.more or len(queues) < len(self._queues.order)
-        )
+        has_more = full or state.claims_singly or claim.more or len(queues) < len(all_queues)
         state.has_backlog = full and prefetch > 0
         state.retry_at = 0 if jobs or has_more else now + (now - began) / _EMPTY_CLAIM_SHARE
         state.ask_at = 0 if has_more else now + min(POLL, (claim.retry_in or SECOND) / SECOND)

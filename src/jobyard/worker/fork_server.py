@@ -57,7 +57,7 @@ class ForkServer:
             left = printable(greeting.decode(errors="replace")) or "what ends a forked process"
             self._give_up(
                 f"--preload is off, since runners cannot share what the import has left: {left}. "
-                "Open connections and start threads in an @app.resource"
+                "Open connections and start threads and processes in an @app.resource"
             )
         self._socket.setblocking(False)
 

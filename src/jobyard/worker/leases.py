@@ -40,16 +40,23 @@ class Leases:
         }
 
     def heartbeat(self, jobs: list[ClaimedJob]) -> list[LeaseStatus]:
+        """The texts of a job that another transaction has locked stay pending."""
         if not jobs:
             return []
+        busy: list[ClaimedJob] = []
         unsent = (self._pending.progress, self._pending.notes)
         with self._sending:
             with self._lock:
-                texts = [{j.seq: one[j.seq] for j in jobs if j.seq in one} for one in unsent]
-            statuses = self._app.store.transitions.heartbeat(jobs, self._lease, *texts)
+                progress, notes = (
+                    {j.seq: one[j.seq] for j in jobs if j.seq in one} for one in unsent
+                )
+            statuses = self._app.store.transitions.heartbeat(
+                jobs, self._lease, progress, notes, busy
+            )
+            locked = {job.seq for job in busy}
             with self._lock:
-                for noted, sent in zip(unsent, texts, strict=True):
+                for noted, sent in zip(unsent, (progress, notes), strict=True):
                     for seq, text in sent.items():
-                        if noted.get(seq) == text:
+                        if noted.get(seq) == text and seq not in locked:
                             del noted[seq]
         return statuses

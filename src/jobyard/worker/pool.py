@@ -74,6 +74,15 @@ class RunnerPool:
         return is_up or (starter.has_been_up and not (starter.failed_starts or is_slow))
 
     @property
+    def lacks_runner(self) -> bool:
+        """Whether one has retired or died, and has yet to be replaced."""
+        return sum(not runner.is_retiring for runner in self._runners) < self._fewest_runners
+
+    @property
+    def _fewest_runners(self) -> int:
+        return min(self._loops, self.starter.most_runners or self._loops) or 1
+
+    @property
     def has_prefetched(self) -> bool:
         return self.load > (self.capacity if self._shared else max(1, len(self._runners)))
 
@@ -158,7 +167,7 @@ class RunnerPool:
         """Jobs in the pool's other runners count against its capacity too."""
         elsewhere = self.load - len(self._queued) - sum(len(runner.held) for runner in usable)
         free = max(0, self.capacity - elsewhere)
-        each, extra = divmod(free, min(self._loops, self.starter.most_runners or self._loops))
+        each, extra = divmod(free, self._fewest_runners)
         for index, runner in enumerate(usable):
             if (slots := each + (index < extra)) != runner.slots:
                 runner.resize(slots)
@@ -225,6 +234,7 @@ class RunnerPool:
         was_isolated = runner in self._isolated
         (self._isolated if was_isolated else self._runners).remove(runner)
         unstarted, suspects, how = runner.reap()
+        self.starter.note_gone()
         if not runner.is_up:
             self.starter.note_failure(
                 runner.fault or f"it {how} as it imported the app or opened resources"
@@ -252,6 +262,7 @@ class RunnerPool:
         for entry in [one for one in self._dismissed if now > one[1] or one[0].host.has_ended()]:
             self._dismissed.remove(entry)
             entry[0].host.kill()
+            self.starter.note_gone()
         self.collect(now)
 
     def _free_waiting_jobs(self, now: float) -> None:

@@ -1,8 +1,10 @@
 """The start of a runner process."""
 
 import atexit
+import contextlib
 import fcntl
 import gc
+import io
 import os
 import pkgutil
 import signal
@@ -68,7 +70,16 @@ def main() -> None:
 def freeze_objects() -> None:
     """Spare collections all that is loaded, until the exit, when a module's files must flush."""
     gc.freeze()
-    atexit.register(gc.unfreeze)
+    atexit.register(_flush_files)
+
+
+def _flush_files() -> None:
+    """Python does not close a module's file while a daemon thread can still reach it."""
+    gc.unfreeze()
+    for one in gc.get_objects():
+        if type(one) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):  # It is closed already.
+                one.flush()
 
 
 def attach(ends: wire.Ends, lifeline: int) -> None:

@@ -61,7 +61,8 @@ class SharedRunner(ReportingExecutor):
         self._blocker: JobContext | None = None
         self._listening = self._is_up = False
         self._for_threads: queue.SimpleQueue[JobContext | None] = queue.SimpleQueue()
-        self._threads = self._threaded_jobs = self._started = 0
+        self._threads: list[threading.Thread] = []
+        self._threaded_jobs = self._started = 0
 
     async def serve(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -99,8 +100,12 @@ class SharedRunner(ReportingExecutor):
         self._listen()
         for serial in list(self._active):
             self._stop(serial)
-        for _ in range(self._threads):
+        for _ in self._threads:
             self._for_threads.put(None)
+        are_idle = all(context.has_ended for context in self._active.values())
+        # A thread that outlived the interpreter would keep the app's files from being closed.
+        for thread in self._threads if self.settings.owns_process and are_idle else ():
+            thread.join()
         await self.scope.close_async()
         self.scope.close()
 
@@ -249,10 +254,11 @@ class SharedRunner(ReportingExecutor):
         if self.app.registry.resources:
             await self.scope.open_async(self.app.registry.resources)
         self._threaded_jobs += 1
-        if self._threads < self._threaded_jobs:
+        if len(self._threads) < self._threaded_jobs:
             # They are daemons, so that a job that ignores its stop cannot keep the process alive.
-            threading.Thread(target=self._serve_thread, name="jobyard-job", daemon=True).start()
-            self._threads += 1
+            thread = threading.Thread(target=self._serve_thread, name="jobyard-job", daemon=True)
+            thread.start()
+            self._threads.append(thread)
         self._for_threads.put(context)
 
     def _serve_thread(self) -> None:

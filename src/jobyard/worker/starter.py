@@ -32,6 +32,7 @@ class RunnerStarter:
         """Why the last of those failed."""
         self.most_runners: int | None = None
         """How many the limit on open files allows, once that has been met."""
+        self._has_warned_of_files = False
 
     @property
     def pause(self) -> float:
@@ -53,14 +54,18 @@ class RunnerStarter:
             return None
 
     def _note_too_few_files(self, runners: int) -> None:
-        if self.most_runners is None:
+        if not self._has_warned_of_files:
             log.warning(
                 "going on with %d runners, since the limit of %d open files allows no more. "
                 "Raise it with ulimit -n",
                 runners,
                 resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             )
-        self.most_runners = runners
+        self.most_runners, self._has_warned_of_files = runners, True
+
+    def note_gone(self) -> None:
+        """A runner has ended, and its files may allow for another."""
+        self.most_runners = None
 
     def note_failure(self, fault: str) -> None:
         if fault != self.fault or not self.failed_starts:

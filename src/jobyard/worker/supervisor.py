@@ -157,7 +157,7 @@ class Supervisor:
             stack.callback(background_log.flush)
             stack.enter_context(background_log.never_waiting())
             self._selector = stack.enter_context(selectors.DefaultSelector())
-            stack.enter_context(self._wakeup.registered(self._selector, self._fetcher.wake))
+            stack.enter_context(self._wakeup.registered(self._selector, self._fetcher.on_news))
             stack.callback(
                 self.app.backend.watch(self.wake, lambda: self.queues.patterns, self.app.tasks)
             )
@@ -224,7 +224,7 @@ class Supervisor:
             if self.stopping:
                 self._wind_down(pool, now)
             (pool.check_deadlines if checks else pool.collect)(now)
-        if checks and not self.stopping:
+        if not self.stopping and (checks or any(one.lacks_runner for one in self._fetcher.pools)):
             self._keep_runners(now)
 
     def _keep_runners(self, now: float) -> None:
@@ -315,7 +315,7 @@ class Supervisor:
 
     def _claim(self) -> None:
         if self._may_claim():
-            self._fetcher.claim(self._sweep_within)
+            self._fetcher.claim(self._sweep_within, self._completer.locked_queues)
 
     def _sweep_within(self, wait: int | None) -> None:
         if self._maintenance.sweep_within(wait):

@@ -162,10 +162,13 @@ class PostgresConnection(Connection):
         try:
             preparing = self._send(statements, deadline, notice)
             results = self._receive(deadline)
-            if notice:
-                self._receive(deadline)
         except psycopg.OperationalError as error:
             raise Lost(str(error)) from None
+        if notice:
+            self.is_broken = True
+            with contextlib.suppress(Lost, psycopg.OperationalError):
+                self._receive(deadline)
+                self.is_broken = False
         if preparing:
             for index, sql in preparing.items():
                 if results[index].status != _DONE:

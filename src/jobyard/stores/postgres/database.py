@@ -15,6 +15,7 @@ from jobyard.stores.postgres.migrator import PostgresMigrator
 from jobyard.stores.postgres.notifier import PostgresNotifier
 from jobyard.stores.postgres.transaction import DIALECT, PostgresTransaction, run_set_up
 from jobyard.stores.rules.database import Collision, LoneRange, Snapshot
+from jobyard.stores.sql.connection import Locked
 from jobyard.stores.sql.server import ServerDatabase, ServerTransaction
 from jobyard.stores.sql.statements import Statements
 from jobyard.stores.sql.transaction import (
@@ -119,8 +120,16 @@ class PostgresDatabase(ServerDatabase[PostgresConnection]):
             return outcomes
         batch = {"seqs": list(results), "results": json.encode(results), "retention": retention}
         complete = ("complete", batch | {"now": None, "shard": random.randrange(SHARDS)})
-        (((seqs,),),) = self._run(lambda *given: self._transaction(*given).commit_with(complete))
-        done = set(json.decode(seqs))
+
+        def run(connection: PostgresConnection, deadline: float) -> set[int]:
+            try:
+                (((seqs,),),) = self._transaction(connection, deadline).commit_with(complete)
+            except Locked:  # The rules can pass over that job.
+                connection.roll_back()
+                return set()
+            return set(json.decode(seqs))
+
+        done = self._run(run)
         return [] if len(done) == len(results) else [o for o in outcomes if o.job.seq not in done]
 
     def diagnose(self) -> list[Finding]:

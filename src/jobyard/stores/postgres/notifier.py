@@ -49,8 +49,9 @@ class PostgresNotifier(Notifier):
     def run_and_notify(self, connection: PostgresConnection, insert: list[Command]) -> bool:
         """Run an insert with a notice in the same round trip. Returns whether it added anything."""
         began = monotonic()
-        (result,) = connection.run(insert, notice=self._notice.encode())
-        if result.command_tuples:
+        try:
+            (result,) = connection.run(insert, notice=self._notice.encode())
+        finally:  # The notice goes out whatever becomes of the insert.
             self._throttle.get().count_shared(began)
         return bool(result.command_tuples)
 

@@ -141,7 +141,7 @@ class RedisTransitions(Transitions):
     def settle(
         self, outcomes: Sequence[Outcome], busy: list[Outcome] | None = None
     ) -> list[Outcome]:
-        """Scripts run one at a time, so no flow is ever busy."""
+        """Scripts run one at a time, so no job or flow is ever busy."""
         results: defaultdict[str, dict[str, str]] = defaultdict(dict)
         others = []
         for outcome in outcomes:
@@ -165,6 +165,7 @@ class RedisTransitions(Transitions):
         lease: int,
         progress: Mapping[int, str] | None = None,
         notes: Mapping[int, str] | None = None,
+        busy: list[ClaimedJob] | None = None,
     ) -> list[LeaseStatus]:
         if not jobs:
             return []

@@ -215,6 +215,8 @@ class Transaction(Protocol):
 
     is_only_writer: bool = False
     """No other transaction writes meanwhile, so the order of locks does not matter."""
+    has_met_lock: bool = False
+    """An earlier try waited for a lock. This one does without each job or scope that might."""
     waived_keys: Collection[str] = ()
     """A follow-up that asks for one of these is added without it."""
 

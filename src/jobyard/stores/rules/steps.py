@@ -24,7 +24,7 @@ from jobyard.stores.rules.unit_of_work import UnitOfWork
 def record(
     work: UnitOfWork, operations: Sequence[tuple[ClaimedJob, Operation]]
 ) -> list[RecordReply]:
-    rows, busy = work.lock_unless_busy([job.seq for job, _ in operations])
+    rows, busy = work.lock_rows([job.seq for job, _ in operations], wait=False)
     replies, held = [], []
     for job, operation in operations:
         status = lifecycle.lease_status(rows.get(job.seq), job.token)

@@ -189,6 +189,7 @@ class TransactionalTransitions(Transitions):
         lease: int,
         progress: Mapping[int, str] | None = None,
         notes: Mapping[int, str] | None = None,
+        busy: list[ClaimedJob] | None = None,
     ) -> list[LeaseStatus]:
         texts = {"progress": progress or {}, "notes": notes or {}}
         unsent: list[ClaimedJob] = []
@@ -198,19 +199,13 @@ class TransactionalTransitions(Transitions):
         ) -> list[LeaseStatus]:
             unsent.clear()
             work, seqs = UnitOfWork(transaction, self._retention), {job.seq for job in jobs}
-            if wait:
-                rows, busy = (
-                    {row.seq: row for row in transaction.lock_by_seq(sorted(seqs))},
-                    set[int](),
-                )
-            else:
-                rows, busy = work.lock_unless_busy(seqs)
+            rows, locked = work.lock_rows(seqs, wait=wait)
             statuses = [lifecycle.lease_status(rows.get(job.seq), job.token) for job in jobs]
             for job, status in zip(jobs, statuses, strict=True):
                 if status is LeaseStatus.LOST:
                     continue
                 own = {name: one[job.seq] for name, one in texts.items() if job.seq in one}
-                if job.seq not in busy:
+                if job.seq not in locked:
                     work.change(rows[job.seq], lease_until=work.now + lease, **own)
                 elif own:
                     unsent.append(job)
@@ -219,7 +214,9 @@ class TransactionalTransitions(Transitions):
 
         # One locked row must not hold up the other leases. No sweep can rescue it meanwhile.
         statuses = self._database.write(partial(renew, jobs, False)) if jobs else []
-        if unsent:
+        if busy is not None:
+            busy += unsent
+        elif unsent:
             self._database.write(partial(renew, list(unsent), True))
         return statuses
 
@@ -250,13 +247,12 @@ class TransactionalTransitions(Transitions):
         simple = [
             one
             for one in outcomes
-            if one.result is not None and not (one.job.has_dependents or one.log)
+            if one.result is not None and not (one.job.has_dependents or one.log or one.was_busy)
         ]
         others: Sequence[Outcome] = ()
         if len(simple) < len(outcomes):
-            others = [
-                one for one in outcomes if one.result is None or one.job.has_dependents or one.log
-            ]
+            are_simple = set(map(id, simple))
+            others = [one for one in outcomes if id(one) not in are_simple]
         elif not any(one.job.group for one in simple):
             outcomes = self._database.complete_alone(simple, self._retention.completed)
             simple = list(outcomes)
@@ -269,6 +265,8 @@ class TransactionalTransitions(Transitions):
             refused, put_off = self._database.write(partial(settle, (), outcomes))
         if busy is not None:
             busy += put_off
+        for outcome in put_off:
+            outcome.was_busy = True
         return refused
 
     def _settle(
@@ -278,7 +276,9 @@ class TransactionalTransitions(Transitions):
         others: Sequence[Outcome],
         transaction: Transaction,
     ) -> tuple[list[Outcome], list[Outcome]]:
-        """Returns the outcomes that it refused, and those whose flow was busy."""
+        """Returns the outcomes that it refused, and those whose job or flow was busy."""
+        if transaction.has_met_lock and not waits:
+            simple, others = (), [*simple, *others]
         grouped = [one.job for one in simple if one.job.group]
         if grouped or any(map(_reaches_others, others)):
             transaction.expect_locks()
@@ -293,8 +293,9 @@ class TransactionalTransitions(Transitions):
         for job in grouped:
             note_group(work, job.queue, job.group)
         busy = work.lock_flows_above(tied, wait=waits)
-        seqs = sorted({one.job.seq for one in others if one.job.id not in busy})
-        rows = {row.seq: row for row in work.track(transaction.lock_by_seq(seqs) if seqs else ())}
+        seqs = {one.job.seq for one in others if one.job.id not in busy}
+        found, locked = work.lock_rows(seqs, wait=waits)
+        rows = {row.seq: row for row in work.track(found[seq] for seq in found.keys() - locked)}
         waiting = [(rows.get(one.job.seq), one.job, one.operation) for one in others]
         records.read_mailboxes(
             work,
@@ -303,7 +304,7 @@ class TransactionalTransitions(Transitions):
         refused, put_off = [], []
         for outcome in others:
             row = rows.get(outcome.job.seq)
-            if outcome.job.id in busy:
+            if outcome.job.id in busy or outcome.job.seq in locked:
                 put_off.append(outcome)
             elif row and lifecycle.is_held(row, outcome.job.token):
                 lifecycle.settle(work, row, outcome)

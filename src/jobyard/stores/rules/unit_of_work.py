@@ -86,18 +86,21 @@ class UnitOfWork:
             self.track(self.transaction.lock_by_id(missing))
         return {id: self._rows[id] for id in ids if id in self._rows}
 
-    def lock_unless_busy(self, seqs: Iterable[int]) -> tuple[dict[int, StoredJob], set[int]]:
+    def lock_rows(
+        self, seqs: Iterable[int], *, wait: bool
+    ) -> tuple[dict[int, StoredJob], set[int]]:
         """The jobs by seq, and the seqs of those that it has only read, as others have them."""
         wanted = sorted(set(seqs))
-        rows = {row.seq: row for row in self.transaction.lock_by_seq(wanted, wait=False)}
-        if busy := [seq for seq in wanted if seq not in rows]:
-            rows |= {row.seq: row for row in self.transaction.peek(busy)}
-        return rows, set(busy)
+        locked = self.transaction.lock_by_seq(wanted, wait=wait) if wanted else []
+        rows = {row.seq: row for row in locked}
+        missing = [] if wait else [seq for seq in wanted if seq not in rows]
+        busy = {row.seq: row for row in self.transaction.peek(missing)} if missing else {}
+        return rows | busy, set(busy)
 
     def load_unless_busy(self, ids: Sequence[str]) -> tuple[list[StoredJob], set[str]]:
-        """As `lock_unless_busy`, by id, for jobs that have no parent."""
+        """As `lock_rows` without waiting, by id, for jobs that have no parent."""
         seqs = [one.seq for one in self.transaction.ancestors(ids).values()]
-        rows, busy = self.lock_unless_busy(seqs) if seqs else ({}, set())
+        rows, busy = self.lock_rows(seqs, wait=False)
         others = [row for seq, row in rows.items() if seq in busy]
         free = self.track(row for seq, row in rows.items() if seq not in busy)
         return free + others, {row.id for row in others}

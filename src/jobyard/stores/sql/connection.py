@@ -52,6 +52,8 @@ class Connection(ABC):
 
     may_have_committed = False
     """Set as a commit is sent."""
+    is_broken = False
+    """It was lost after it had given the answer that mattered."""
 
     @abstractmethod
     def roll_back(self) -> None:

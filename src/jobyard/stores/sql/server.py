@@ -47,8 +47,6 @@ class ServerTransaction(SqlTransaction):
 
     has_met_doubt = False
     """An earlier try waited for a key. To learn which, this one inserts follow-ups one by one."""
-    has_met_lock = False
-    """An earlier try waited for a lock. This one does without each group or queue that might."""
     _now: int | None = None
 
     @abstractmethod
@@ -301,4 +299,4 @@ def _attempt(
         release = pool.give_back
         raise
     finally:
-        release(connection)
+        (pool.discard if connection.is_broken else release)(connection)

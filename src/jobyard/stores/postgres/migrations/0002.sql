@@ -136,7 +136,8 @@ CREATE INDEX jobyard_by_schedule ON jobyard_jobs (schedule, seq) WHERE schedule 
 DO $$ DECLARE name regclass; BEGIN
     FOR name IN
         SELECT indexrelid FROM pg_index JOIN pg_constraint ON conindid = indexrelid
-        WHERE conrelid = 'jobyard_jobs'::regclass AND contype IN ('p', 'u')
+        WHERE conrelid = 'jobyard_jobs'::regclass
+            AND pg_get_constraintdef(pg_constraint.oid) IN ('PRIMARY KEY (seq)', 'UNIQUE (id)')
         UNION ALL SELECT 'jobyard_by_task'::regclass
     LOOP EXECUTE format('ALTER INDEX %s SET (fillfactor = 45)', name); END LOOP;
 END $$;
