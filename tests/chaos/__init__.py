@@ -2,6 +2,7 @@
 
 campaign    runs it: starts the processes, deals the faults, waits for the last job
 tasks       the app that workers run
+freezing    lets a worker freeze itself while it holds locks
 producer    a process that enqueues every kind of job
 workers     the worker processes, each behind a proxy of its own
 faults      what is done to them and to the store

@@ -10,7 +10,7 @@ from time import monotonic
 from tests.chaos.campaign import Campaign
 from tests.support.backends import BACKENDS
 
-_FULL = {"jobs": 100_000, "faults": 200}
+_FULL = {"jobs": 300_000, "faults": 500}
 _FULL_ON_MONGODB = {"jobs": 5000, "faults": 30, "lease": 8, "pause": 3}
 """It may be running under emulation."""
 _SHOWN = 10
@@ -20,7 +20,7 @@ def campaign_on(name, options):
     given = {size: value for size in _FULL if (value := getattr(options, size)) is not None}
     sizes = (_FULL_ON_MONGODB if name == "mongodb" else _FULL) | given
     folder, started = Path(tempfile.mkdtemp(prefix=f"jobyard-chaos-{name}-")), monotonic()
-    report = Campaign(name, seed=options.seed, **sizes).run(folder)
+    report = Campaign(name, seed=options.seed, old_jobs=options.old_jobs, **sizes).run(folder)
     print(
         f"{name}: {report.jobs:,} jobs, {report.faults.total()} faults, {report.rescues:,} "
         f"rescues, {report.extra_runs:,} retries and reruns in {monotonic() - started:.0f} s"
@@ -40,8 +40,11 @@ def campaign_on(name, options):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--stores", nargs="+", default=BACKENDS, help=" ".join(BACKENDS))
-    parser.add_argument("--jobs", type=int, help="default: 100,000, and 5,000 on MongoDB")
-    parser.add_argument("--faults", type=int, help="default: 200, and 30 on MongoDB")
+    parser.add_argument("--jobs", type=int, help="default: 300,000, and 5,000 on MongoDB")
+    parser.add_argument("--faults", type=int, help="default: 500, and 30 on MongoDB")
+    parser.add_argument(
+        "--old-jobs", type=int, default=0, help="begin on a store that 0.1 left busy with so many"
+    )
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     names = [name for word in options.stores for name in word.split(",")]

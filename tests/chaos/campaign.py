@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import signal
-import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +17,11 @@ from jobyard.stores import open_store
 from tests.chaos import checker, faults, ledger, rules, workers
 from tests.support.backends import running
 from tests.support.processes import ROOT
+from tests.support.release import RELEASE, unpack_release
 from tests.support.waiting import DEADLINE, wait_until
 
 _NAMESPACE = "chaos"
+_APP = "tests.chaos.tasks:app"
 _WORKERS, _PRODUCERS = 4, 3
 
 
@@ -49,17 +50,21 @@ class Campaign:
     """For how long no job may end before the campaign stops waiting."""
     workers: int = _WORKERS
     kinds: dict[str, int] | None = None
-    app: str = "tests.chaos.tasks:app"
+    app: str = _APP
+    old_jobs: int = 0
+    """Release 0.1 first gets this many, and is killed while it works on them."""
 
     def run(self, folder):
         """The ledger and the processes' logs stay in `folder`."""
         with running(self.store_name) as backend:
             url = backend.url_for(_NAMESPACE)
             with contextlib.closing(open_store(url, _NAMESPACE)) as store:
-                store.admin.migrate()
                 with ledger.recording(folder), contextlib.ExitStack() as stack:
-                    calm_at, exits = self._fight(backend, url, store, folder, stack)
-                seen = checker.Evidence(ledger.read(folder), store, calm_at)
+                    env = self._environment(url, folder)
+                    if self.old_jobs:
+                        self._leave_busy(backend, env, folder)
+                    calm_at, exits = self._fight(backend, env, store, folder, stack)
+                seen = checker.Evidence(ledger.read(folder), store, calm_at, self.lease)
         return Report(
             jobs=len(seen.jobs),
             faults=Counter(fault.kind for fault in seen.faults),
@@ -69,34 +74,75 @@ class Campaign:
             seen=seen,
         )
 
-    def _fight(self, backend, url, store, folder, stack):
-        """Returns when the faults were over, and a line for each process that ended badly."""
-        env = os.environ | {"PYTHONPATH": str(ROOT), "JOBYARD_STORE": url}
-        env |= {"CHAOS_FOLDER": str(folder), "CHAOS_NAMESPACE": _NAMESPACE}
-        env |= {"CHAOS_LEASE": str(self.lease)}
+    def _environment(self, url, folder):
+        return os.environ | {
+            "PYTHONPATH": str(ROOT),
+            "JOBYARD_STORE": url,
+            "CHAOS_FOLDER": str(folder),
+            "CHAOS_NAMESPACE": _NAMESPACE,
+            "CHAOS_LEASE": str(self.lease),
+            "CHAOS_STORE": self.store_name,
+            "CHAOS_DEPLOY": "0",
+        }
+
+    def _leave_busy(self, backend, env, folder):
+        """The release runs its own campaign's app and producer, which write to the same ledger."""
+
+        def count(kind):
+            return sum(isinstance(event, kind) for event in ledger.read(folder))
+
+        (old := folder / "release").mkdir()
+        source = unpack_release(old, "tests")
+        env = env | {"PYTHONPATH": os.pathsep.join([str(source), str(old)])}
+        _allow(folder, 1)
+        with contextlib.closing(
+            workers.producer("old", self.seed, self.old_jobs, backend, env)
+        ) as one:
+            assert not workers.exit_of(one.process)
+        with contextlib.closing(
+            workers.worker(f"worker of {RELEASE}", _APP, backend, env)
+        ) as worker:
+            wait_until(lambda: count(ledger.Ended) > self.old_jobs / 4, "the release to be busy")
+            began = monotonic()
+        ledger.write(folder, ledger.Fault("kill_release", began, monotonic(), [worker.name]))
+        assert count(ledger.Ended) < self.old_jobs
+
+    def _fight(self, backend, env, store, folder, stack):
+        """Returns when the faults were over, and a line for each process that ended badly.
+
+        The processes race to create or migrate the store.
+        """
 
         def started(client):
             return stack.enter_context(contextlib.closing(client))
 
+        def have_started():
+            with contextlib.suppress(StoreUnavailable):
+                return len(store.metadata.workers()) == len(crew)
+
         _allow(folder, 0)
         share = -(-self.jobs // _PRODUCERS)
-        crew = [started(workers.worker(n, self.app, backend, env)) for n in range(self.workers)]
-        producers = [
-            started(workers.producer(n, self.seed, share, backend, env)) for n in range(_PRODUCERS)
+        crew = [
+            started(workers.worker(f"worker-{n}", self.app, backend, env))
+            for n in range(self.workers)
         ]
-        wait_until(lambda: len(store.metadata.workers()) == len(crew), "the workers to start")
-        app = started(App(url, namespace=_NAMESPACE))
+        producers = [
+            started(workers.producer(f"producer-{n}", self.seed, share, backend, env))
+            for n in range(_PRODUCERS)
+        ]
+        wait_until(have_started, "the workers to start")
+        app = started(App(env["JOBYARD_STORE"], namespace=_NAMESPACE))
         mischief = faults.Faults(self.store_name, backend, app, folder, self.lease, crew, producers)
-        self._inflict(mischief, self.kinds or faults.kinds_for(backend), crew, folder)
+        self._inflict(mischief, self.kinds or faults.kinds_for(self.store_name), crew, folder)
         calm_at = time() * SECOND
         self._wait_for_the_last_job(store, producers, calm_at)
         for worker in crew:
             worker.process.send_signal(signal.SIGTERM)
-        exits = {client.name: _exit_of(client.process) for client in (*crew, *producers)}
+        exits = {client.name: workers.exit_of(client.process) for client in (*crew, *producers)}
         return calm_at, [f"{name} {how}" for name, how in exits.items() if how]
 
     def _inflict(self, mischief, kinds, crew, folder):
-        """The store and each worker suffer one fault at a time, while jobs keep coming."""
+        """The store, the fleet and each worker suffer one fault at a time, as jobs keep coming."""
         chance, begun, counting = random.Random(self.seed), itertools.count(1), threading.Lock()
 
         def allow_more():
@@ -110,13 +156,18 @@ class Campaign:
 
         allow_more()
         with contextlib.ExitStack() as stack:
-            lines = {one: stack.enter_context(ThreadPoolExecutor(1)) for one in (None, *crew)}
+            lines = {
+                one: stack.enter_context(ThreadPoolExecutor(1)) for one in ("store", "fleet", *crew)
+            }
             inflicted = []
             for kind in faults.deal(kinds, self.faults, chance):
                 sleep(self.pause)
-                worker = None if kind in faults.ON_THE_STORE else chance.choice(crew)
+                if kind in faults.ON_THE_STORE or kind in faults.ON_THE_FLEET:
+                    worker, line = None, "store" if kind in faults.ON_THE_STORE else "fleet"
+                else:
+                    worker = line = chance.choice(crew)
                 own_chance = random.Random(chance.random())
-                inflicted.append(lines[worker].submit(inflict, kind, worker, own_chance))
+                inflicted.append(lines[line].submit(inflict, kind, worker, own_chance))
         for fault in inflicted:
             fault.result()
 
@@ -141,12 +192,3 @@ def _allow(folder, share):
     """Let producers go on to this share of their jobs. A link is replaced atomically."""
     (folder / "progress.new").symlink_to(str(share))
     (folder / "progress.new").replace(folder / "progress")
-
-
-def _exit_of(process):
-    try:
-        status = process.wait(DEADLINE)
-    except subprocess.TimeoutExpired:
-        return "did not end"
-    # A worker that was only just restarted has yet to catch SIGTERM.
-    return status not in (0, -signal.SIGTERM) and f"ended with status {status}"

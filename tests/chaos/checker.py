@@ -18,9 +18,9 @@ _CLOCK_SLACK = 0.01
 
 
 class Evidence:
-    def __init__(self, events, store, calm_at):
+    def __init__(self, events, store, calm_at, lease):
         """`calm_at` is when the last fault was over, on the store's clock."""
-        self.calm_at = calm_at
+        self.calm_at, self.lease = calm_at, lease
         by_type = _grouped(events, type)
         self.accepted, self.faults = by_type[Accepted], by_type[Fault]
         self.last_edits = {edit.key: edit.place for edit in by_type[Edited]}
@@ -53,10 +53,14 @@ class Evidence:
         return next((start for start in self.runs[job.id] if start.run == named), None)
 
     def was_harmed(self, start):
-        """Whether a fault struck this run's process between its claim and the job's last start."""
+        """Whether a fault struck this run's process between its claim and the job's last start.
+
+        A worker that was away for less than the lease has lost nothing.
+        """
         last = max(other.at for other in self.runs[start.job])
         return any(
             (start.worker in fault.workers or start.pid == fault.pid)
+            and (fault.away is None or fault.away >= self.lease)
             and fault.ended >= start.claimed
             and fault.began <= last
             for fault in self.faults

@@ -1,31 +1,46 @@
 """What is done to the processes and the store. Each fault undoes itself.
 
-A fault returns whom it may have cost their jobs. An outage of the store costs nobody any, and
-nor does a connection that can be opened again at once.
+A fault returns whom it may have cost their jobs. An outage of the store costs nobody any, and nor
+does a deploy, a stalled log, or a connection that can be opened again at once.
 """
 
 import contextlib
+import os
 import signal
 import subprocess
+import zlib
 from pathlib import Path
 from time import monotonic, sleep
 
 from jobyard import Spec
-from tests.chaos import ledger
-from tests.chaos.workers import send
-from tests.support.processes import family
+from tests.chaos import freezing, ledger, rules
+from tests.chaos.producer import patiently
+from tests.chaos.workers import exit_of, send
+from tests.support.processes import family, has_running_thread
 from tests.support.waiting import DEADLINE, wait_until
 
 # By weight.
-ON_A_WORKER = {"kill_worker": 22, "kill_runner": 24, "freeze_worker": 12, "freeze_runner": 12}
-ON_A_CONNECTION = {"cut": 10, "drop_reply": 8, "isolate": 6}
+ON_A_WORKER = {
+    "kill_worker": 18,
+    "kill_runner": 20,
+    "freeze_worker": 12,
+    "freeze_runner": 10,
+    "stall_log": 4,
+}
+ON_A_LOCK = {"freeze_lock_holder": 6}
+ON_A_CONNECTION = {"cut": 8, "drop_reply": 7, "isolate": 5}
 ON_THE_STORE = {"restart_store": 3, "fill_store": 3}
+ON_THE_FLEET = {"deploy": 2, "send_large_arguments": 3}
+
+_TIME_TO_RENEW = 1
+"""Seconds. A worker gets them after each absence, or two short ones could add up to a lease."""
 
 
-def kinds_for(backend):
-    if hasattr(backend, "server"):
-        return ON_A_WORKER | ON_A_CONNECTION | ON_THE_STORE
-    return ON_A_WORKER | {"fill_store": ON_THE_STORE["fill_store"]}
+def kinds_for(store_name):
+    kinds = ON_A_WORKER | ON_THE_FLEET | (ON_A_LOCK if store_name in freezing.TRANSACTIONS else {})
+    if store_name == "sqlite":
+        return kinds | {"fill_store": ON_THE_STORE["fill_store"]}
+    return kinds | ON_A_CONNECTION | ON_THE_STORE
 
 
 def deal(kinds, count, chance):
@@ -40,15 +55,27 @@ class Faults:
         self._app = app
         self._store_name, self._backend, self._folder = store_name, backend, folder
         self._workers, self._producers = workers, producers
-        self._past_rescue = lease + 4
+        self._lease, self._past_rescue = lease, lease + 4
+        self._deploys = 0
 
     def inflict(self, kind, worker, chance):
-        began = monotonic()
-        harmed = getattr(self, kind)(worker, chance) or {}
-        ledger.write(self._folder, ledger.Fault(kind, began, monotonic(), **harmed))
+        with worker.turn if worker else contextlib.nullcontext():
+            began = monotonic()
+            harmed = getattr(self, kind)(worker, chance) or {}
+            ledger.write(self._folder, ledger.Fault(kind, began, monotonic(), **harmed))
+            sleep(_TIME_TO_RENEW if "away" in harmed else 0)
 
     def _a_while(self, chance):
-        sleep(self._past_rescue if chance.random() < 0.4 else chance.uniform(0.1, 1))
+        """Wait until well after a lease, or for less than one. Returns for how long."""
+        began = monotonic()
+        is_long = chance.random() < 0.4
+        sleep(self._past_rescue if is_long else chance.uniform(0.1, 0.9 * self._lease))
+        return monotonic() - began
+
+    def _enqueue(self, specs):
+        specs = [spec.using(id=os.urandom(8).hex()) for spec in specs]
+        for job in patiently(self._app.enqueue_many, specs):
+            ledger.write(self._folder, ledger.Accepted(job.id, 0, monotonic()))
 
     def _let_it_find_work(self, worker):
         """A runner starts with a worker's first job, which the others may keep taking."""
@@ -112,8 +139,49 @@ class Faults:
     def freeze_worker(self, worker, chance):
         self._let_it_find_work(worker)
         with _frozen(worker.family()):
-            self._a_while(chance)
-        return {"workers": [worker.name]}
+            return {"workers": [worker.name], "away": self._a_while(chance)}
+
+    def freeze_lock_holder(self, worker, chance):
+        """Only the supervisor stands still. Its runners go on with the jobs that they have."""
+
+        request = freezing.request_for(self._folder, worker.name)
+
+        def has_frozen():
+            # Claiming these takes a lock. On SQLite none could be enqueued once it has frozen.
+            self._enqueue(Spec("in_loop", queue=rules.METERED, delay=n / 5) for n in range(1, 5))
+            request.touch()
+            give_up_at = monotonic() + 1.5
+            wait_until(lambda: not request.exists() or monotonic() > give_up_at)
+            return not freezing.take(request)
+
+        wait_until(has_frozen, "a lock to be taken", deadline=5 * DEADLINE)
+        wait_until(lambda: not has_running_thread(worker.process.pid), "the worker to freeze")
+        with _frozen([worker.process.pid]):
+            return {"workers": [worker.name], "away": self._a_while(chance)}
+
+    def stall_log(self, worker, chance):
+        with _frozen([worker.log_reader.pid]):
+            _fill_pipe(worker.log_reader.stdin)
+            sleep(self._past_rescue)
+
+    def deploy(self, _, chance):
+        """Replace the workers one by one with new code, whose new task has jobs from the start."""
+        self._deploys += 1
+        self._enqueue([Spec(f"{rules.SINCE} {self._deploys}", {"seconds": 0.02})] * 20)
+        for worker in self._workers:
+            with worker.turn:
+                name, old = worker.name, worker.process
+                worker.env["CHAOS_DEPLOY"] = str(self._deploys)
+                worker.start()
+                sleep(chance.uniform(0, 2))
+                old.send_signal(signal.SIGTERM)
+                assert not (how := exit_of(old)), f"{name} {how}"
+
+    def send_large_arguments(self, _, chance):
+        for _ in range(6):
+            text = chance.randbytes(chance.randrange(50_000, 2_000_000)).hex()
+            task = chance.choice(["large in_process", "large in_thread"])
+            self._enqueue([Spec(task, {"text": text, "checksum": zlib.crc32(text.encode())})])
 
     def freeze_runner(self, worker, chance):
         with _frozen([self._a_runner(worker, chance)]):
@@ -131,9 +199,9 @@ class Faults:
 
     def isolate(self, worker, chance):
         chance.choice([worker.proxy.stall, worker.proxy.refuse])()
-        self._a_while(chance)
+        away = self._a_while(chance)
         worker.proxy.heal()
-        return {"workers": [worker.name]}
+        return {"workers": [worker.name], "away": away}
 
     def restart_store(self, _, chance):
         self._backend.stop()
@@ -147,11 +215,11 @@ class Faults:
         elif self._store_name == "sqlite":
             # Each process writes the file itself. One that starts meanwhile still can, and to it
             # these look dead.
-            names = [worker.name for worker in self._workers]
+            names, began = [worker.name for worker in self._workers], monotonic()
             writers = [client.process.pid for client in (*self._workers, *self._producers)]
             with _unable_to_write(writers):
                 sleep(seconds)
-            return {"workers": names}
+            return {"workers": names, "away": monotonic() - began}
         else:
             with _unable_to_write([self._backend.server.process.pid]):
                 sleep(seconds)
@@ -174,6 +242,15 @@ def _frozen(pids):
         yield
     finally:
         send(pids, signal.SIGCONT)
+
+
+def _fill_pipe(pipe):
+    """Opening it anew keeps the worker's own end blocking."""
+    own = os.open(f"/proc/self/fd/{pipe.fileno()}", os.O_WRONLY | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(own, b" " * 4095 + b"\n")
+    os.close(own)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ class Started(Event):
     pid: int
     claimed: float
     at: float
-    place: int | None
+    place: int | None = None
 
 
 class Ended(Event):
@@ -74,6 +74,8 @@ class Fault(Event):
     ended: float
     workers: list[str] = []
     pid: int | None = None
+    away: float | None = None
+    """For how many seconds those workers were frozen or cut off, unless they were killed."""
 
 
 @functools.cache

@@ -38,8 +38,8 @@ class Orders:
 
     def _job(self, **params):
         pick = self._chance.choices
-        (task,) = pick(["in_loop", "in_thread", "in_process"], [85, 10, 5])
-        (seconds,) = pick([0, 0.02, 0.05 if task == "in_process" else 0.8], [88, 9, 3])
+        (task,) = pick(["in_loop", "in_thread", "in_process", "moving"], [83, 10, 5, 2])
+        (seconds,) = pick([0, 0.02, 0.8 if task in ("in_loop", "in_thread") else 0.05], [88, 9, 3])
         (fate,) = pick([None, "stumbles", "fails"], [94, 4, 2])
         return Spec(task, {"seconds": seconds, "fate": fate} | params)
 

@@ -12,5 +12,7 @@ TICKS = "ticks"
 TICK = 1
 SAGA = "saga"
 """How the names of the tasks that use steps begin."""
+SINCE = "since"
+"""How the names of tasks begin that a deploy adds. Its number follows."""
 SIGNALS = ("yes", "no")
 QUEUES = ("default", "other", METERED, TENANTS, TICKS)

@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import os
 import time
+import zlib
 
 from jobyard import App, Fail, ReceiveTimeout, Spec, current
 from jobyard.client.context import without_loop
 from jobyard.worker.tokens import claimed_at
-from tests.chaos import ledger, rules
+from tests.chaos import freezing, ledger, rules
 
 FOLDER = os.environ["CHAOS_FOLDER"]
+DEPLOY = int(os.environ["CHAOS_DEPLOY"])
 
 app = App(
     namespace=os.environ["CHAOS_NAMESPACE"],
     lease=float(os.environ["CHAOS_LEASE"]),
     limits={rules.METERED: rules.LIMITS, rules.TENANTS: rules.TENANT_LIMITS},
 )
-task = {"max_attempts": 50, "backoff": lambda attempt: 0.05}
+task = {"max_attempts": 50 + DEPLOY, "backoff": lambda attempt: 0.05}
+freezing.install(os.environ["CHAOS_STORE"], FOLDER, os.environ["CHAOS_WORKER"])
 
 
 @contextlib.contextmanager
@@ -55,6 +58,21 @@ app.task(name="in_process", **task)(blocking)
 app.task(name="in_thread", threaded=True, **task)(blocking)
 app.task(name=f"{rules.ONCE} in_process", rerun=False, **task)(blocking)
 app.task(name=f"{rules.ONCE} in_thread", threaded=True, rerun=False, **task)(blocking)
+
+# Each deploy adds a task, and moves one to the other kind of runner.
+for number in range(DEPLOY + 1):
+    app.task(name=f"{rules.SINCE} {number}", threaded=True, **task)(blocking)
+app.task(name="moving", threaded=bool(DEPLOY % 2), **task)(blocking)
+
+
+def weigh(text, checksum):
+    if zlib.crc32(text.encode()) != checksum:
+        raise Fail("the arguments have changed")
+    return blocking(0.05)
+
+
+app.task(name="large in_process", **task)(weigh)
+app.task(name="large in_thread", threaded=True, **task)(weigh)
 
 
 @app.task(**task)

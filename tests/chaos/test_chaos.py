@@ -9,12 +9,13 @@ pytestmark = pytest.mark.timeout(400)
 
 
 @pytest.mark.stores("sqlite", "postgres")
-def test_a_short_campaign_harms_no_job(store_name, tmp_path):
-    report = Campaign(store_name, jobs=1500, faults=10, seed=1, lease=5, workers=3).run(tmp_path)
+def test_a_short_campaign_on_a_store_that_was_left_busy_harms_no_job(store_name, tmp_path):
+    kinds = faults.kinds_for(store_name)
+    sizes = {"jobs": 1500, "old_jobs": 500, "faults": len(kinds), "lease": 5, "workers": 3}
+    report = Campaign(store_name, seed=1, **sizes).run(tmp_path)
     assert report.violations == {}
-    assert report.jobs >= 1500
-    assert report.faults.total() == 10
-    assert report.faults.keys() >= {*faults.ON_A_WORKER, "fill_store"}
+    assert report.jobs >= 2000
+    assert report.faults.keys() == {*kinds, "kill_release"}
 
 
 @pytest.mark.stores("sqlite")

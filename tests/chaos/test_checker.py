@@ -61,6 +61,15 @@ def rerun_after_a_fault_elsewhere(seen):
     seen.faults.append(ledger.Fault("kill_worker", 0, float("inf"), ["another"]))
 
 
+def rerun_after_a_short_freeze(seen):
+    worker = seen.recorded_run(a_plain_job(seen)).worker
+    run_a_job_again(seen)
+    freeze = ledger.Fault("freeze_worker", 0, float("inf"), [worker], away=seen.lease)
+    seen.faults.append(freeze)
+    assert not list(checker.each_rerun_has_a_cause(seen))
+    freeze.away -= 0.01
+
+
 def overfill_a_group(seen):
     run_together(seen, two_in_a_line(seen))
 
@@ -147,7 +156,7 @@ def cut_a_sleep_short(seen):
 FORGERIES = {
     checker.every_accepted_job_ended: (lose_a_job, strand_a_tick),
     checker.each_job_has_one_outcome: (run_a_job_again, end_a_job_twice),
-    checker.each_rerun_has_a_cause: (rerun_after_a_fault_elsewhere,),
+    checker.each_rerun_has_a_cause: (rerun_after_a_fault_elsewhere, rerun_after_a_short_freeze),
     checker.groups_kept_their_order_and_limit: (overfill_a_group, jump_a_line),
     checker.the_queue_kept_its_limits: (overfill_the_queue, outrun_the_rate),
     checker.each_tenant_kept_its_rate: (outrun_a_tenants_rate,),

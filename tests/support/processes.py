@@ -51,7 +51,7 @@ def is_alive(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-def _has_running_thread(pid):
+def has_running_thread(pid):
     states = set()
     for path in Path("/proc", str(pid), "task").glob("*/stat"):
         with contextlib.suppress(OSError):
@@ -99,7 +99,7 @@ class Server:
 
         def has_stopped():
             self.signal_all(signal.SIGSTOP)  # Again, for a child that was forked meanwhile.
-            return not any(map(_has_running_thread, family(self.process.pid)))
+            return not any(map(has_running_thread, family(self.process.pid)))
 
         wait_until(has_stopped, "the server to stop")
 

@@ -3,13 +3,15 @@
 import contextlib
 import socket
 import threading
+import time
 
 
 class Proxy:
     """Forwards `port` to a server of the test's own. `heal` undoes every fault."""
 
-    def __init__(self, server_port):
-        self._server_port = server_port
+    def __init__(self, server_port, delay=0):
+        """Each reply is held for `delay` seconds."""
+        self._server_port, self._delay = server_port, delay
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.refused = 0
@@ -98,6 +100,8 @@ class Proxy:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while (data := source.recv(1 << 18)) and self._lets_through(link, source, data):
+                if self._delay and source is link.server:
+                    time.sleep(self._delay)
                 sink.sendall(data)
         self._flowing.wait()
         link.end()
