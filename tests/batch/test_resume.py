@@ -192,7 +192,7 @@ def test_retry_failed_reruns_only_the_failures(mapper, output):
     assert Path(output).stat().st_mode & 0o777 == 0o600
 
 
-def test_retry_failed_takes_a_mended_function(mapper):
+def test_retry_failed_takes_a_fixed_function(mapper):
     Path("mine.py").write_text("def f(n: int):\n    return n ** 3 // n\n")
     mapper.run("mine:f", "-o", "out", "--max-attempts", 1, stdin=b"0\n1\n2", code=1)
     Path("mine.py").write_text("def f(n: int):\n    return n * n\n")

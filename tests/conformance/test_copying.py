@@ -102,7 +102,7 @@ def test_it_goes_on_after_a_kill_and_then_fetches_only_late_arrivals(app, middle
         Copy(middle.store, app.store).run(kill)
     yard = Driver(app.store)
     assert yard.claim() == []
-    assert [one.cure for one in examine_work(app.store) if one.cure] == ["run jobyard copy again"]
+    assert [one.fix for one in examine_work(app.store) if one.fix] == ["run jobyard copy again"]
     Copy(middle.store, app.store).run()
     assert yard.drain() == [[f"t{n}" for n in range(40)]]
     app.remove(app.jobs())
@@ -162,7 +162,7 @@ def other(tmp_path):
 def test_a_source_that_was_resumed_adds_nothing_to_its_earlier_copy(middle, other):
     middle.enqueue(Spec("a"))
     Copy(middle.store, other.store).run()
-    assert not any(one.cure for one in examine_work(middle.store))
+    assert not any(one.fix for one in examine_work(middle.store))
     middle.queue("default").resume(), middle.queue("default").pause()
     with pytest.raises(ConfigurationError, match="before its queues were resumed"):
         Copy(middle.store, other.store).run()

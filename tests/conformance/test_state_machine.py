@@ -186,7 +186,7 @@ class Machine(RuleBasedStateMachine):
                 job, {"c": model.COMPLETED, "f": model.FAILED, "x": model.CANCELLED}[how]
             )
         else:
-            self.model.put_off(job, {"s": model.LATER, "b": model.SOON, "h": model.DUE}[how])
+            self.model.postpone(job, {"s": model.LATER, "b": model.SOON, "h": model.DUE}[how])
         return {
             "c": outcomes.completed(claimed, "1"),
             "f": outcomes.failed(claimed, BOOM),
@@ -277,7 +277,7 @@ class Machine(RuleBasedStateMachine):
         if job.template.task == "once" and not job.stopping:
             self.model.end(job, model.FAILED)
         else:
-            self.model.put_off(job, model.SOON)
+            self.model.postpone(job, model.SOON)
         self.rescues += 1
 
     @precondition(lambda self: self.stale)

@@ -60,7 +60,7 @@ def test_a_failed_job_is_found_and_retried_by_keyboard(page, address, local_app)
     assert job.result(0) == 100
 
 
-def test_many_failures_are_mended_in_three_clicks(page, address, local_app, monkeypatch):
+def test_many_failures_are_fixed_in_three_clicks(page, address, local_app, monkeypatch):
     monkeypatch.setattr(bulk, "_BATCH", 50)
     monkeypatch.setattr(confirmation, "_STEP_SECONDS", 0)
     local_app.enqueue_many([Spec("work")] * 120)

@@ -7,7 +7,7 @@ from tests.dashboard.browsing import button, expect_report, link, sign_in
 from tests.dashboard.site import complete, dashboard_of, fail
 
 
-def test_failures_and_flows_are_mended_and_cleared(page, app):
+def test_failures_and_flows_are_fixed_and_cleared(page, app):
     app.enqueue(parallel([Spec("optional")] * 2, max_failures=1))
     fail(app)
     complete(app)

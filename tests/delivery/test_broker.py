@@ -42,9 +42,9 @@ def test_doctor_says_whether_the_broker_answers(rabbit, python):
     down = python(
         "-m", "jobyard", "doctor", "--broker", f"amqp://u:hunter2@127.0.0.1:{free_port()}"
     )
-    *_, problem, cure = down.stdout.splitlines()
+    *_, problem, fix = down.stdout.splitlines()
     assert (down.returncode, down.stderr, "hunter2" in down.stdout) == (1, "", False)
-    assert problem.endswith("Connection refused") and "Cure: check that it is running" in cure
+    assert problem.endswith("Connection refused") and "Fix: check that it is running" in fix
 
 
 def test_a_job_that_cannot_be_waited_for_is_not_sent(rabbit, python, namespace):

@@ -258,7 +258,7 @@ def test_jobs_for_a_store_that_has_moved_are_named_and_can_follow_it(
     app.note.enqueue(1)
     strays = f"1 jobs wait for the namespace {namespace} of {disk.url}"
     wait_until(lambda: strays in caplog.text)
-    assert [one.detail for one in app.backend.fallback.diagnose() if one.cure] == [strays]
+    assert [one.detail for one in app.backend.fallback.diagnose() if one.fix] == [strays]
     flush = ["-m", "jobyard", "spool", "flush", spool, "--namespace", namespace]
     refused = python(*flush, "--store", app.settings.url)
     assert refused.returncode == 1 and strays in refused.stderr

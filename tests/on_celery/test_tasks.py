@@ -91,7 +91,7 @@ def test_retries_are_one_jobs_history_and_a_failed_job_can_be_retried(shop, proj
 
         @task(name="flaky", autoretry_for=(KeyError,), max_retries=2, default_retry_delay=0)
         def flaky():
-            return {True: "mended"}[is_open("mended")]
+            return {True: "fixed"}[is_open("fixed")]
 
         @task(name="rejecting", bind=True, acks_late=True)
         def rejecting(self):
@@ -108,10 +108,10 @@ def test_retries_are_one_jobs_history_and_a_failed_job_can_be_retried(shop, proj
     assert (failed.state, [error.type for error in failed.errors]) == ("failed", ["KeyError"] * 3)
     assert "in flaky" in failed.errors[-1].traceback
 
-    project.open_gate("mended")
+    project.open_gate("fixed")
     assert tasks.app.job(flaky.id).retry()
     project.burst()
-    assert tasks.celery.AsyncResult(flaky.id).get(0) == "mended"
+    assert tasks.celery.AsyncResult(flaky.id).get(0) == "fixed"
 
 
 @on_sqlite

@@ -274,7 +274,7 @@ def numbers():
 
 
 @pytest.mark.parametrize(
-    ("given", "cure"),
+    ("given", "fix"),
     [
         (Report, "function that uses it"),
         (Report.send, "static method"),
@@ -286,8 +286,8 @@ def numbers():
         ("queue", "by keyword"),
     ],
 )
-def test_what_cannot_be_a_task_is_refused_with_the_cure(given, cure):
-    with pytest.raises((ConfigurationError, InvalidJob), match=cure):
+def test_what_cannot_be_a_task_is_refused_with_the_fix(given, fix):
+    with pytest.raises((ConfigurationError, InvalidJob), match=fix):
         App().task(given)
 
 
@@ -305,8 +305,8 @@ def test_code_that_never_ran_does_not_complete_a_job(project):
     """)
     jobs = {"await it": tasks.forgetful.enqueue(), "return a list": tasks.lazy.enqueue()}
     project.burst()
-    for cure, job in jobs.items():
-        with pytest.raises(JobFailed, match=cure):
+    for fix, job in jobs.items():
+        with pytest.raises(JobFailed, match=fix):
             job.result(0)
 
 

@@ -129,7 +129,7 @@ def test_attempts_run_out_and_releases_spend_none(api, word):
 
 
 @shared
-def test_an_unknown_task_is_put_off_visibly(api, word):
+def test_an_unknown_task_is_deferred_visibly(api, word):
     job = api.create("t", queue=word)
     api.report("release", api.claim(word)[0], reason="unknown_task")
     assert "does not know" in read(api, job)["note"] and "attempts" not in read(api, job)

@@ -341,7 +341,7 @@ def test_diagnosis_of_a_healthy_server(store):
     findings = {finding.subject: finding for finding in store.admin.diagnose()}
     assert findings["server"].detail.startswith("MongoDB ")
     assert "only member" in findings["durability"].detail
-    assert not any(finding.cure for finding in findings.values())
+    assert not any(finding.fix for finding in findings.values())
 
 
 def test_a_wrong_password_is_named_and_not_shown(url):
@@ -366,7 +366,7 @@ def test_an_unusable_url_is_named(backend, address, cause):
     assert "ter2" not in str(raised.value)
 
 
-def test_a_server_that_is_no_replica_set_is_refused_with_the_cure(store_name):
+def test_a_server_that_is_no_replica_set_is_refused_with_the_fix(store_name):
     with running(store_name, replica_set=False) as backend:
         with (
             contextlib.closing(App(backend.url_for("jobyard"))) as app,

@@ -152,7 +152,7 @@ def test_a_statement_may_take_longer_than_the_deadline(backend, app, namespace):
 
 
 def problems(store):
-    return [f"{one.detail}: {one.cure}" for one in store.admin.diagnose() if one.cure]
+    return [f"{one.detail}: {one.fix}" for one in store.admin.diagnose() if one.fix]
 
 
 def test_the_doctor_names_an_old_transaction(backend, store, namespace, monkeypatch):
@@ -160,9 +160,9 @@ def test_the_doctor_names_an_old_transaction(backend, store, namespace, monkeypa
     monkeypatch.setattr(diagnosis, "OLD_SECONDS", 0)
     with backend.connect() as old:
         old.cursor().execute(f"SELECT * FROM {namespace}_entries")
-        cure = f"KILL {old.thread_id()}"
+        fix = f"KILL {old.thread_id()}"
         # The server refreshes its list only after 0.1 s in which nobody has read it.
-        wait_until(lambda: threading.Event().wait(0.15) or cure in " ".join(problems(store)))
+        wait_until(lambda: threading.Event().wait(0.15) or fix in " ".join(problems(store)))
 
 
 def certificate(folder, name):

@@ -52,9 +52,9 @@ def test_a_locked_group_holds_up_no_other(store, begin, count):
         transaction.commit()
 
     fourth, fifth = begin(), begin()
-    assert {name for _, name in fourth.take_deferred_groups()} == names - {"g1"}
+    assert {name for _, name in fourth.take_unfilled_groups()} == names - {"g1"}
     fourth.flush()
-    assert fifth.take_deferred_groups() == []
+    assert fifth.take_unfilled_groups() == []
     assert free_groups(fifth, names) == {"g1"}
     fifth.commit()
 

@@ -227,7 +227,7 @@ def test_everything_works_through_pgbouncer(url, bouncer, namespace, tmp_path):
 
 
 def problems(store):
-    return [f"{one.detail}: {one.cure}" for one in store.admin.diagnose() if one.cure]
+    return [f"{one.detail}: {one.fix}" for one in store.admin.diagnose() if one.fix]
 
 
 def test_work_goes_on_under_an_old_snapshot_and_the_doctor_names_it(

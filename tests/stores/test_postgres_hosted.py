@@ -127,7 +127,7 @@ def require_standby(server, name):
 
 def durability(app):
     return [
-        (one.detail, bool(one.cure))
+        (one.detail, bool(one.fix))
         for one in app.store.admin.diagnose()
         if one.subject == "durability"
     ]

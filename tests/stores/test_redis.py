@@ -49,7 +49,7 @@ def own_fleet(own_backend, namespace, tmp_path):
 
 
 def problems(store):
-    return {finding.subject: finding.cure for finding in store.admin.diagnose() if finding.cure}
+    return {finding.subject: finding.fix for finding in store.admin.diagnose() if finding.fix}
 
 
 def run_a_flow(yard):
@@ -70,16 +70,16 @@ def assert_wakes(yard):
 
 
 @pytest.mark.parametrize(
-    ("settings", "query", "cure"),
+    ("settings", "query", "fix"),
     [
         ({"appendonly": "no"}, "", "appendonly yes"),
         ({"maxmemory_policy": "allkeys-lru"}, "", "maxmemory-policy noeviction"),
         ({"maxmemory_policy": "allkeys-random"}, "?volatile=true", "maxmemory-policy noeviction"),
     ],
 )
-def test_a_server_that_would_lose_jobs_is_refused_even_without_config(drive, settings, query, cure):
+def test_a_server_that_would_lose_jobs_is_refused_even_without_config(drive, settings, query, fix):
     with running("redis", rename_command="CONFIG hidden", **settings) as server:
-        with pytest.raises(ConfigurationError, match=cure):
+        with pytest.raises(ConfigurationError, match=fix):
             drive(server.url_for("") + query).add(Spec("a"))
         assert server.admin.dbsize() == 0
 

@@ -146,7 +146,7 @@ def test_a_link_is_followed_also_when_it_changes(store_name, tmp_path):
     (link := tmp_path / "jobs.db").symlink_to("one.db")
     with contextlib.closing(App(f"sqlite:///{link}")) as app:
         app.enqueue(Spec("a", label="first"))
-        assert not any(finding.cure for finding in app.store.admin.diagnose())
+        assert not any(finding.fix for finding in app.store.admin.diagnose())
         link.unlink()
         link.symlink_to("two.db")
         app.enqueue(Spec("a", label="second"))

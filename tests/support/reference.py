@@ -178,14 +178,14 @@ class Reference:
         ):
             self._start(successor)
 
-    def put_off(self, job, state):
+    def postpone(self, job, state):
         if job.stopping:
             self.end(job, CANCELLED)
         else:
             job.state = state
 
     def delegate(self, job, tree):
-        self.put_off(job, DUE)
+        self.postpone(job, DUE)
         if not job.final:
             job.kind, job.holds_slot = Kind.PARENT, False
             self.add(tree)
@@ -204,7 +204,7 @@ class Reference:
             job.state = DUE
 
     def call(self, job, tree):
-        self.put_off(job, DUE)
+        self.postpone(job, DUE)
         if not job.final:
             job.record(None)
             job.kind = Kind.CALLER

@@ -12,7 +12,7 @@ from tests.support.waiting import DEADLINE, wait_until
 from tests.upgrade.releases import QUICK, SCHEDULES, SQL, Release, migrate
 from tests.upgrade.snapshot import snapshot
 
-ECHOES = """lapsed rescued put-off expiring holder paused rated declared lifted live behind p0 p7
+ECHOES = """lapsed rescued deferred expiring holder paused rated declared lifted live behind p0 p7
     g0 g4 w0 w3 completed cancelled"""
 RESULTS = {name: name for name in ECHOES.split()} | {
     "pipeline": "second",

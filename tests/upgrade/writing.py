@@ -110,7 +110,7 @@ def _waiting_jobs():
 
 def _running_jobs():
     """Returns the token of the one live lease."""
-    names = ["rescued", "put-off", "lapsed", "cancel-pending", "remove-pending"]
+    names = ["rescued", "deferred", "lapsed", "cancel-pending", "remove-pending"]
     app.enqueue_many(
         [
             *(_named(name, "running") for name in names),

@@ -264,8 +264,8 @@ def _columns(
     return columns
 
 
-def _named_twice(heading: str, other_cure: str = "") -> ConfigurationError:
-    return ConfigurationError(f"two columns are named {shown(heading)}; rename one{other_cure}")
+def _named_twice(heading: str, other_fix: str = "") -> ConfigurationError:
+    return ConfigurationError(f"two columns are named {shown(heading)}; rename one{other_fix}")
 
 
 def _without_known_header(

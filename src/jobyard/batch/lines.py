@@ -37,18 +37,18 @@ class LineReader(Reader):
         if is_directive(head[0]) or self._is_table(head):
             layout = self._layout(head)
             format = "tsv" if layout and layout.data.delimiter == "\t" else "csv"
-            cure = f"it looks like a table; use --format {format} to pass its columns"
+            fix = f"it looks like a table; use --format {format} to pass its columns"
         elif is_document(lines[0]):
-            cure = f"it is one JSON document; {ARRAY_ADVICE}"
+            fix = f"it is one JSON document; {ARRAY_ADVICE}"
         elif not takes_any_text(self._parse):
             return
         elif 2 * sum(isinstance(_json_of(line), dict) for line in lines) >= len(lines):
-            cure = "it looks like JSON Lines; use --format jsonl to pass its fields"
+            fix = "it looks like JSON Lines; use --format jsonl to pass its fields"
         elif len(lines) == 1 and isinstance(_json_of(lines[0]), list):
-            cure = f"it is a JSON array; {ARRAY_ADVICE}"
+            fix = f"it is a JSON array; {ARRAY_ADVICE}"
         else:
             return
-        raise ConfigurationError(f"{cure}, or use --format lines to pass each line as it is")
+        raise ConfigurationError(f"{fix}, or use --format lines to pass each line as it is")
 
     def _is_enough(self, head: list[str]) -> bool:
         """Whether the lines show the format. A possible header needs a line below it to tell."""

@@ -191,11 +191,11 @@ class ResumableOutput(Output):
     def _check_same(self, earlier: Run) -> None:
         if earlier.function != self.run.function:
             raise self._refusal(f"was made by a different function, {earlier.function}")
-        cure = "--retry-failed to keep its successes, or --restart to start over"
+        fix = "--retry-failed to keep its successes, or --restart to start over"
         if earlier.code != self.run.code and not self._retry_failed:
-            raise self._refusal(f"was made before {earlier.function} was changed", cure)
+            raise self._refusal(f"was made before {earlier.function} was changed", fix)
         if earlier.decimal != self.run.decimal and not self._retry_failed:
-            raise self._refusal("was made with a different --decimal", cure)
+            raise self._refusal("was made with a different --decimal", fix)
         if earlier.shard != self.run.shard:
             raise self._refusal(f"holds a different shard, {earlier.shard}")
         if earlier.columns != self.run.columns:
@@ -250,8 +250,8 @@ class ResumableOutput(Output):
             file.flush()
             os.fsync(file.fileno())
 
-    def _refusal(self, why: str, cure: str = "--restart to replace it") -> ConfigurationError:
-        return ConfigurationError(f"{self.location} {why}; use {cure}")
+    def _refusal(self, why: str, fix: str = "--restart to replace it") -> ConfigurationError:
+        return ConfigurationError(f"{self.location} {why}; use {fix}")
 
     def _save(self, seen: Fingerprint) -> None:
         self.run = structs.replace(self.run, seen=seen)

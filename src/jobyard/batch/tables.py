@@ -120,10 +120,10 @@ class TableReader(Reader):
         """Refuse a row of another width, since its cells may be in the wrong columns."""
         if not self._shortest <= len(cells) <= self._longest or any(cells[self._width :]):
             others = "the header has" if self._layout.header else "the first rows have"
-            cure = f"; quote a cell that holds {self._layout.data.delimiter!r}"
+            fix = f"; quote a cell that holds {self._layout.data.delimiter!r}"
             raise InvalidJob(
                 f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, and {others} {self._width}"
-                + cure * (len(cells) > self._width)
+                + fix * (len(cells) > self._width)
             )
 
 
@@ -180,7 +180,7 @@ def _explained(error: csv.Error) -> str:
         return str(error)
     if "too long" in str(error):
         return "the row is over the limit of 16 MiB"
-    cure = "close it, double a quote inside a cell, or use --no-quotes if quotes are ordinary text"
+    fix = "close it, double a quote inside a cell, or use --no-quotes if quotes are ordinary text"
     if "expected after" in str(error):
-        return f"a quote opens a cell, and the next quote does not end one; {cure}"
-    return f"a quote opens a cell that never ends, or that is over 16 MiB; {cure}"
+        return f"a quote opens a cell, and the next quote does not end one; {fix}"
+    return f"a quote opens a cell that never ends, or that is over 16 MiB; {fix}"

@@ -47,11 +47,11 @@ def doctor(*, as_json: AsJson = False, target: Target = DEFAULT_TARGET) -> int:
         print_json(findings)
     else:
         for finding in findings:
-            mark = "PROBLEM" if finding.cure else "ok"
+            mark = "PROBLEM" if finding.fix else "ok"
             print(text_of(f"{mark:8} {finding.subject}: {finding.detail}"))
-            if finding.cure:
-                print(text_of(f"{'':8} Cure: {finding.cure}"))
-    return int(any(finding.cure for finding in findings))
+            if finding.fix:
+                print(text_of(f"{'':8} Fix: {finding.fix}"))
+    return int(any(finding.fix for finding in findings))
 
 
 def _examine_store(store: Store) -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def _examine_store(store: Store) -> Iterator[Finding]:
         yield from store.admin.diagnose()
         yield from examine_work(store)
     except StoreUnavailable as error:
-        cure = "check that it is running, and the URL's host, port, path and credentials"
-        yield Finding("store", str(error), cure)
+        fix = "check that it is running, and the URL's host, port, path and credentials"
+        yield Finding("store", str(error), fix)
     except ConfigurationError as error:
         yield Finding("store", str(error), "do as that says, or choose another store")

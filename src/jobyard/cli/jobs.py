@@ -165,8 +165,8 @@ def send(
     try:
         decoded = json.decode(sys.stdin.buffer.read() if value == "-" else value)
     except CODEC_ERRORS as error:
-        cure = """text needs its double quotes, as in '"yes"'"""
-        raise InvalidJob(f"VALUE must be JSON, so {cure}: {error}") from None
+        fix = """text needs its double quotes, as in '"yes"'"""
+        raise InvalidJob(f"VALUE must be JSON, so {fix}: {error}") from None
     handle = target.for_changing().job(job)
     verdict = handle.send(topic, decoded, id=id)
     if not verdict:

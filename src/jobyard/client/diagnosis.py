@@ -33,11 +33,11 @@ def examine_work(store: Store) -> Iterator[Finding]:
     for queue in queues:
         subject, waiting = f"queue {queue.name}", f"{queue.unfinished:,} unfinished jobs"
         if queue.unfinished and not any(serves(one.queues, queue.name) for one in workers):
-            cure = f"jobyard worker APP -q {queue.name}"
-            yield Finding(subject, f"{waiting}, and no worker serves it", cure)
+            fix = f"jobyard worker APP -q {queue.name}"
+            yield Finding(subject, f"{waiting}, and no worker serves it", fix)
         if queue.unfinished and queue.paused:
-            cure = f"jobyard queues resume {queue.name}"
-            yield Finding(subject, f"{waiting}, and it is paused", cure)
+            fix = f"jobyard queues resume {queue.name}"
+            yield Finding(subject, f"{waiting}, and it is paused", fix)
     if workers:
         yield from _unknown_tasks(store, workers, queues)
     yield from _overdue_schedules(store)
@@ -46,7 +46,7 @@ def examine_work(store: Store) -> Iterator[Finding]:
 def _unknown_tasks(
     store: Store, workers: Sequence[WorkerInfo], queues: Sequence[QueueStats]
 ) -> Iterator[Finding]:
-    """Remote workers publish no tasks, so on their queues only a job that was put off counts."""
+    """Remote workers publish no tasks, so on their queues only a job that was deferred counts."""
     manifests, seen = living_manifests(store), 0
     counts = Counter[tuple[str, str, bool]]()
     deadline, is_whole = monotonic() + _LOOK_FOR, True
@@ -57,18 +57,18 @@ def _unknown_tasks(
         tasks = (job for job in page if not job.is_flow)
         counts.update((job.queue, job.task, bool(notes_of(job.notes).since)) for job in tasks)
     unknown = Counter[tuple[str, str]]()
-    for (queue, task, was_put_off), count in counts.items():
+    for (queue, task, was_deferred), count in counts.items():
         serving = [one for one in workers if serves(one.queues, queue)]
         local = [manifests[one.id] for one in serving if one.id in manifests and not one.is_remote]
-        is_certain = was_put_off or len(local) == len(serving)
+        is_certain = was_deferred or len(local) == len(serving)
         if serving and is_certain and not any(task in one.routes for one in local):
             unknown[queue, task] += count
     at_least = "" if is_whole else "at least "
     for (queue, task), count in unknown.most_common(_MOST_NAMED):
         detail = f"no worker of the queue {queue} knows it. Jobs that wait: {at_least}{count:,}"
         cancel = shlex.join(["jobyard", "jobs", "cancel", f"--task={task}", f"--queue={queue}"])
-        cure = f"deploy the task, give its new name aliases=, or run: {cancel}"
-        yield Finding(f"task {task}", detail, cure)
+        fix = f"deploy the task, give its new name aliases=, or run: {cancel}"
+        yield Finding(f"task {task}", detail, fix)
     if unknown and (more := len(unknown) - _MOST_NAMED) > 0:
         yield Finding("tasks", f"{more:,} more are unknown", "as above")
     if not is_whole:
@@ -82,7 +82,7 @@ def _overdue_schedules(store: Store) -> Iterator[Finding]:
     for one in late[:_MOST_NAMED]:
         detail = f"its tick was due {duration_words((now - one.next_at) / SECOND)} ago"
         remove = shlex.join(["jobyard", "schedules", "remove", one.name])
-        cure = f"start a worker whose code declares it or, if none does any more, run: {remove}"
-        yield Finding(f"schedule {one.name}", detail, "start a worker" if one.is_added else cure)
+        fix = f"start a worker whose code declares it or, if none does any more, run: {remove}"
+        yield Finding(f"schedule {one.name}", detail, "start a worker" if one.is_added else fix)
     if (more := len(late) - _MOST_NAMED) > 0:
         yield Finding("schedules", f"{more:,} more are overdue", "as above")

@@ -22,8 +22,8 @@ def add(app: AppParts, schedule: Schedule) -> None:
     if _is_declared(app, name):
         raise InvalidJob(f"schedule {name!r} is declared in code; give this one another name")
     if any(isinstance(value, datetime) for value in schedule.spec.options.given.values()):
-        cure = "give delay or expires in seconds, which count from each tick"
-        raise InvalidJob(f"schedule {name!r} has a fixed time for all its jobs; {cure}")
+        fix = "give delay or expires in seconds, which count from each tick"
+        raise InvalidJob(f"schedule {name!r} has a fixed time for all its jobs; {fix}")
     if app.enqueuer.lacks_routes(schedule.spec):
         app.enqueuer.learn_routes()
     text = json.encode(numbered(plan(schedule.spec, app.tasks))).decode()

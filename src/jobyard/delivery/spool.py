@@ -45,7 +45,7 @@ _MARK_BEHIND_BROKER = "INSERT OR IGNORE INTO jobyard_spool_behind_broker VALUES 
 _UNMARK_IF_EMPTY = f"""DELETE FROM jobyard_spool_behind_broker
     WHERE namespace IN (?1, ?2) AND NOT EXISTS ({_ANY_WAITING})"""
 
-STRAY_CURE = (
+STRAY_FIX = (
     "jobyard spool flush --store URL sends them there. If that store now has this URL, "
     "jobyard spool flush --app APP --from OLD_URL"
 )
@@ -99,11 +99,11 @@ class Spool:
         try:
             count, strays = (0, []) if is_unused else (self.count(), self.strays())
         except JobyardError as error:
-            cure = "give the spool a file of its own, in a folder that can be written to"
-            return [Finding("spool", str(error), cure)]
-        cure = "jobyard spool flush --app APP"
-        own = Finding("spool", f"{count:,} jobs wait in {self.path}", cure if count else None)
-        return [own, *(Finding("spool", str(one), STRAY_CURE) for one in strays)]
+            fix = "give the spool a file of its own, in a folder that can be written to"
+            return [Finding("spool", str(error), fix)]
+        fix = "jobyard spool flush --app APP"
+        own = Finding("spool", f"{count:,} jobs wait in {self.path}", fix if count else None)
+        return [own, *(Finding("spool", str(one), STRAY_FIX) for one in strays)]
 
     def append(self, trees: Sequence[Tree], behind_broker: bool = False) -> None:
         sql = "INSERT INTO jobyard_spool (namespace, tree) VALUES (?, ?)"

@@ -92,8 +92,8 @@ class Definition:
         if name == "<lambda>":
             raise ConfigurationError("a lambda has no name; give it one with app.task(name=...)")
         if isinstance(function, type):
-            cure = "make a task of a function that uses it, or of an instance's method"
-            raise ConfigurationError(f"{name} is a class; {cure}")
+            fix = "make a task of a function that uses it, or of an instance's method"
+            raise ConfigurationError(f"{name} is a class; {fix}")
         parameters = check_runnable(name, function)
         owner = getattr(function, "__qualname__", "").rpartition(".")[0]
         if parameters[:1] in (["self"], ["cls"]) and owner and not owner.endswith("<locals>"):

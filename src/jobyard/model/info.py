@@ -55,7 +55,7 @@ class JobInfo(JobAttributes, frozen=True, gc=True):  # type: ignore[misc]
     cancelling: bool
     """It was cancelled, and its code or its members have yet to stop."""
     note: str | None
-    """Why it was put off, or has yet to end, when no error says so."""
+    """Why it was deferred, or has yet to end, when no error says so."""
 
 
 def info_of(record: StoredJob) -> JobInfo:

@@ -23,7 +23,7 @@ class Notes(Struct, omit_defaults=True):
 
     note: str
     since: int = 0
-    """When workers began to put it off, if they have."""
+    """When workers began to defer it, if they have."""
     alone: bool = False
     """Its attempts get a process of their own."""
 
@@ -141,14 +141,14 @@ def suspended(job: ClaimedJob, how: Suspension) -> Outcome:
 
 
 def unknown_task(job: ClaimedJob, now: int) -> Outcome:
-    return put_off(job, now, UNKNOWN_TASK, unknown_reason(job.task))
+    return deferred(job, now, UNKNOWN_TASK, unknown_reason(job.task))
 
 
 def unknown_reason(task: str) -> str:
     return f"does not know the task {task!r}"
 
 
-def put_off(job: ClaimedJob, now: int, error_type: str, reason: str) -> Outcome:
+def deferred(job: ClaimedJob, now: int, error_type: str, reason: str) -> Outcome:
     """Leave it for a worker with other code, less often as time passes, and in the end fail.
 
     `reason` is the end of a sentence about "a worker that …".

@@ -325,8 +325,9 @@ class WorkerRecord(Struct, frozen=True):
 
 
 class Finding(Struct, frozen=True):
-    """One line of `jobyard doctor`. It is a problem if it has a cure."""
+    """One line of `jobyard doctor`. It is a problem if it has a fix."""
 
     subject: str
     detail: str
-    cure: str | None = None
+    fix: str | None = field(default=None, name="cure")
+    """Scripts that read `doctor --json` know it by the other name."""

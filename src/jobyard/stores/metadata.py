@@ -57,7 +57,7 @@ class EntryKind(StrEnum):
     """A text that an adapter of another job system keeps, such as a result."""
     TASK_STATS = "task_stats"
     """See task_stats.py."""
-    DEFERRED = "deferred"
+    UNFILLED = "unfilled"
     """Groups that may have a slot to give, and unique keys that may have a successor to start,
     which were locked when that came about.
     """

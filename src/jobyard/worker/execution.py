@@ -221,8 +221,8 @@ class Executor:
                 return (wire.SNOOZED, json.encode(snooze).decode()), error
             except InvalidJob as invalid:
                 error = invalid
-        if reason := self._reason_to_put_off(context.job, error):
-            return (wire.PUT_OFF, json.encode(reason).decode()), error
+        if reason := self._reason_to_defer(context.job, error):
+            return (wire.DEFERRED, json.encode(reason).decode()), error
         if isinstance(error, _Unfit) and error.cause:
             return self.fail(context, error.cause), error
         return None, error
@@ -276,7 +276,7 @@ class Executor:
     def after_record(self, context: JobContext) -> Ending | None:
         return None
 
-    def _reason_to_put_off(self, job: ClaimedJob, error: BaseException) -> tuple[str, str] | None:
+    def _reason_to_defer(self, job: ClaimedJob, error: BaseException) -> tuple[str, str] | None:
         """Why to leave the job for a worker with other code, if this code is at fault."""
         if isinstance(error, _Unfit) and error.cause is None:
             return outcomes.UNKNOWN_TASK, outcomes.unknown_reason(job.task)
@@ -321,8 +321,8 @@ def outcome_of(app: AppParts, job: ClaimedJob, kind: int, text: str, now: int) -
         return outcomes.suspended(job, json.decode(text, type=Suspension))
     if kind == wire.HANDED_BACK:
         return outcomes.handed_back(job)
-    if kind == wire.PUT_OFF:
-        return outcomes.put_off(job, now, *json.decode(text, type=tuple[str, str]))
+    if kind == wire.DEFERRED:
+        return outcomes.deferred(job, now, *json.decode(text, type=tuple[str, str]))
     if kind == wire.RETRIED:
         error, after, holds = json.decode(text, type=tuple[Failure, float | None, bool])
         return outcomes.retried(job, error, app.registry.policy_of(job), after, holds)
@@ -382,10 +382,10 @@ def _refuse_unless_read(task: Definition, value: Any) -> None:
     is_read = task.keep_result and task.signature.result_type is not Any
     if not (is_read and isinstance(value, GeneratorType)):
         is_coroutine = isinstance(value, CoroutineType)
-        cure = "await it" if is_coroutine else "return a list"
+        fix = "await it" if is_coroutine else "return a list"
         if is_coroutine:
             value.close()
-        raise InvalidJob(f"{task.name} returned a {type(value).__name__} that never ran; {cure}")
+        raise InvalidJob(f"{task.name} returned a {type(value).__name__} that never ran; {fix}")
 
 
 class _SyncEntry:

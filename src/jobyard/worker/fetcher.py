@@ -34,12 +34,12 @@ _JOBS_PER_QUEUE = 8
 _GLOBS_SHARE = 0.1
 """How much of its time a worker spends on looking for queues that its globs match."""
 
-_PUT_OFF_GAP = SECOND // 2000
+_DEFERRAL_GAP = SECOND // 2000
 """Jobs of unknown tasks fall due again no closer together, so that others get most claims."""
-_PUT_OFF_SHARE = 0.25
+_DEFERRAL_SHARE = 0.25
 """On a slow store or machine the gap grows, so that they take no more of the worker's time."""
-_WIDEST_PUT_OFF_GAP = SECOND // 50
-_LONGEST_PUT_OFF = 60 * MINUTE
+_WIDEST_DEFERRAL_GAP = SECOND // 50
+_LONGEST_DEFERRAL = 60 * MINUTE
 
 
 class _PoolState:
@@ -96,7 +96,7 @@ class Fetcher:
         # One that was claimed ahead would fail with its worker, although it had never begun.
         self._no_prefetch = {name for name, task in app.tasks.items() if not task.rerun}
         self._refresh_at = self._may_refresh_at = 0.0
-        self._put_off_until = 0
+        self._deferred_until = 0
         self._unknown_claim: tuple[int, int] | None = None
         """The time and the size of the last claim, if it was full of unknown tasks."""
         self.unanswered_token: str | None = None
@@ -226,14 +226,14 @@ class Fetcher:
         if not unknown:
             return claim.jobs
         cost = (claim.now - earlier[0]) / earlier[1] if earlier else 0
-        gap = max(_PUT_OFF_GAP, min(_WIDEST_PUT_OFF_GAP, int(cost / _PUT_OFF_SHARE)))
+        gap = max(_DEFERRAL_GAP, min(_WIDEST_DEFERRAL_GAP, int(cost / _DEFERRAL_SHARE)))
         for task in unknown:
-            self._pending.note_put_off(outcomes.unknown_reason(task))
+            self._pending.note_deferral(outcomes.unknown_reason(task))
         for job in claim.jobs:
             if job.task in unknown:
                 outcome = outcomes.unknown_task(job, claim.now)
-                self._put_off_until = max(self._put_off_until, claim.now) + gap
-                spaced = min(_LONGEST_PUT_OFF, self._put_off_until - claim.now)
+                self._deferred_until = max(self._deferred_until, claim.now) + gap
+                spaced = min(_LONGEST_DEFERRAL, self._deferred_until - claim.now)
                 outcome.delay = max(outcome.delay, spaced)
                 self._pending.outcomes.append(outcome)
         known = [job for job in claim.jobs if job.task not in unknown]

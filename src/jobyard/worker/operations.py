@@ -37,7 +37,7 @@ from jobyard.worker.replay import Replay, StepRunner
 _AWAITABLE = (CoroutineType, Awaitable)
 _NOTHING = contextlib.nullcontext()
 _UUID_NAMESPACE = "6f1c0c5e-6b0a-4f0e-9d53-6a6f62796172"
-_RESULT_CURE = (
+_RESULT_FIX = (
     "For a lambda or another's function, give step a def of your own that annotates its result, "
     "or returns None"
 )
@@ -145,7 +145,7 @@ class Operations:
         try:
             stored = codec.dump(converter, value, f"the result of step {name!r}")
         except InvalidJob as error:
-            replay.fail(InvalidResult(f"{error}. {_RESULT_CURE}"))
+            replay.fail(InvalidResult(f"{error}. {_RESULT_FIX}"))
         return Recorded(value=Raw(stored), took=_since(began))
 
     # Waits

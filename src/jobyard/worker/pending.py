@@ -53,8 +53,8 @@ class PendingOutcomes:
         self.notes: dict[int, str] = {}
         self.logs = defaultdict[tuple[int, str], JobLog](JobLog)
         """By (seq, token)."""
-        self.put_off: set[str] = set()
-        """The reasons for which this worker has put jobs off."""
+        self.deferrals: set[str] = set()
+        """The reasons for which this worker has deferred jobs."""
         self._clock_offset = 0
 
     def set_clock(self, store_now: int) -> None:
@@ -62,8 +62,8 @@ class PendingOutcomes:
 
     def add(self, job: ClaimedJob, kind: int, text: str) -> None:
         """Add the outcome of an ending that a runner has reported, and has logged if it failed."""
-        if kind == wire.PUT_OFF:
-            self.note_put_off(json.decode(text, type=tuple[str, str])[1])
+        if kind == wire.DEFERRED:
+            self.note_deferral(json.decode(text, type=tuple[str, str])[1])
         now = micros(monotonic()) + self._clock_offset
         self.outcomes.append(outcome_of(self._app, job, kind, text, now))
 
@@ -94,7 +94,7 @@ class PendingOutcomes:
         """Show this on a running job."""
         self.notes[job.seq] = job.notes = notes.encode()
 
-    def note_put_off(self, reason: str) -> None:
-        if reason not in self.put_off and len(self.put_off) < _MOST_REASONS:
-            self.put_off.add(reason)
+    def note_deferral(self, reason: str) -> None:
+        if reason not in self.deferrals and len(self.deferrals) < _MOST_REASONS:
+            self.deferrals.add(reason)
             log.warning("handing back jobs, as a worker that %s", printable(reason))

@@ -135,7 +135,7 @@ class RunnerPool:
                 self._isolated.append(runner)
                 runner.give(group)
             else:
-                self._put_off(group)
+                self._snooze(group)
         usable, jobs = [runner for runner in self._runners if runner.takes_jobs], self._queued
         if self._shared:
             self._fit_slots(usable)
@@ -239,7 +239,7 @@ class RunnerPool:
             self.starter.note_failure(
                 runner.fault or f"it {how} as it imported the app or opened resources"
             )
-            self._put_off(unstarted)
+            self._snooze(unstarted)
         elif was_isolated and unstarted:
             self._to_isolate.append(unstarted)
         else:
@@ -328,8 +328,8 @@ class RunnerPool:
     def _hand_back(self, jobs: list[ClaimedJob]) -> None:
         self._pending.outcomes += map(outcomes.handed_back, jobs)
 
-    def _put_off(self, jobs: list[ClaimedJob]) -> None:
-        """Put off jobs that a runner could not start. Claimed at once, they would meet the same
+    def _snooze(self, jobs: list[ClaimedJob]) -> None:
+        """Snooze jobs that a runner could not start. Claimed at once, they would meet the same
         fault.
         """
         wait = self.starter.pause

@@ -54,14 +54,14 @@ class ServedQueues:
         patterns = self.patterns
         return [one for one in self._app.store.queries.stats() if serves(patterns, one.name)]
 
-    def are_idle(self, has_put_off: bool) -> bool:
+    def are_idle(self, has_deferred: bool) -> bool:
         """Nothing is ready, running, or due within a minute. Paused queues do not count."""
         if self._app.backend.has_jobs_on_the_way():
             return False
         # This looks twice, since a job can move from one count to the other between reads.
-        return all(self._look_idle(has_put_off) for _ in range(2))
+        return all(self._look_idle(has_deferred) for _ in range(2))
 
-    def _look_idle(self, has_put_off: bool) -> bool:
+    def _look_idle(self, has_deferred: bool) -> bool:
         stats = self.stats()
         if any(one.running or (one.ready and not one.paused) for one in stats):
             return False
@@ -69,10 +69,10 @@ class ServedQueues:
         due_in = self._app.store.queries.next_due(waiting) if waiting else None
         if due_in is None or due_in > MINUTE:
             return True
-        return has_put_off and not any(map(self._has_known_job_soon, waiting))
+        return has_deferred and not any(map(self._has_known_job_soon, waiting))
 
     def _has_known_job_soon(self, queue: str) -> bool:
-        """Whether a job of a known task is due soon. Put-off jobs would keep a burst going."""
+        """Whether a job of a known task is due soon. Deferred jobs would keep a burst going."""
         store = self._app.store
         soon = store.queries.now() + MINUTE
         return any(

@@ -40,7 +40,7 @@ class Recorder:
         self._settler = Settler(micros(app.settings.lease))
         self._batch_size = MAX_BATCH
         """It is halved while the store refuses a batch, until the record at fault is alone."""
-        self._put_off: dict[int, float] = {}
+        self._retry_at: dict[int, float] = {}
         """By seq: when to take up the job's questions again."""
         self.is_in_use = self._is_leaving = False
         """Whether the last `run` had questions, so that more are likely to be on their way."""
@@ -48,9 +48,9 @@ class Recorder:
     @property
     def next_at(self) -> float:
         """When `run` will have something to do."""
-        if not (questions := self._pending.questions) or not self._put_off:
+        if not (questions := self._pending.questions) or not self._retry_at:
             return 0 if questions else math.inf
-        return min(self._put_off.get(one.job.seq, 0) for one in questions)
+        return min(self._retry_at.get(one.job.seq, 0) for one in questions)
 
     def run(self, *, is_leaving: bool) -> None:
         """Answer one batch, with a call to the store for each kind of request in it."""
@@ -58,7 +58,7 @@ class Recorder:
         if not self.is_in_use:
             return
         now, self._is_leaving = monotonic(), is_leaving
-        self._put_off = {seq: at for seq, at in self._put_off.items() if at > now}
+        self._retry_at = {seq: at for seq, at in self._retry_at.items() if at > now}
         batch = self._next_batch()
         if writes := [one for one in batch if isinstance(one.request, Operation)]:
             self._try(self._write, writes)
@@ -71,7 +71,7 @@ class Recorder:
 
     def _next_batch(self) -> list[Question]:
         """Only a job's first question is taken. So a rerun reads all that a dead runner wrote."""
-        batch, size, seqs = list[Question](), 0, set(self._put_off)
+        batch, size, seqs = list[Question](), 0, set(self._retry_at)
         # A step that has ended is worth recording even if its job has been stopped since.
         self._pending.questions[:] = [
             one
@@ -85,7 +85,7 @@ class Recorder:
                 continue
             seqs.add(one.job.seq)
             if one.request is wire.Ask.RECORDS and one.asker.is_receiving:
-                self._put_off[one.job.seq] = monotonic() + _AFTER_BUSY
+                self._retry_at[one.job.seq] = monotonic() + _AFTER_BUSY
                 continue
             batch.append(one)
             if isinstance(one.request, Operation):
@@ -103,7 +103,7 @@ class Recorder:
             if len(batch) == 1 and self._settler.is_hopeless(first.job):
                 self._answer([(first, wire.Answer(first.serial, refusal=str(refusal)))])
             elif len(batch) == 1:
-                self._put_off[first.job.seq] = monotonic() + _AFTER_REFUSAL
+                self._retry_at[first.job.seq] = monotonic() + _AFTER_REFUSAL
         else:
             self._batch_size = min(MAX_BATCH, 2 * self._batch_size)
             self._settler.forgive(one.job for one in batch)
@@ -124,7 +124,7 @@ class Recorder:
             if reply.status is LeaseStatus.HELD:
                 answers.append((one, wire.Answer(one.serial, reply.ending)))
             elif reply.status is None:
-                self._put_off[one.job.seq] = monotonic() + _AFTER_BUSY
+                self._retry_at[one.job.seq] = monotonic() + _AFTER_BUSY
             else:
                 self.to_stop[one.job.seq, one.job.token] = STOP_REASONS[reply.status]
                 answers.append((one, None))

@@ -86,7 +86,7 @@ class Replay:
         self.version = self._entries[0].recorded.version if self._entries else ours
         if self.version > ours:
             reason = f"has version {ours} of {self._context.task}, and not {self.version}"
-            self.end((wire.PUT_OFF, json.encode((outcomes.OLD_VERSION, reason)).decode()))
+            self.end((wire.DEFERRED, json.encode((outcomes.OLD_VERSION, reason)).decode()))
 
     def final_ending(self) -> Ending | None:
         """How the run ends although its task has returned."""
@@ -149,7 +149,7 @@ class Replay:
         return Diverged(
             f"the task {what}, but the job's record {self.number + 1} is {entry.recorded.kind} "
             f"{entry.name!r}{topic}. Its code has changed, or its course depends on something that "
-            f"is not in a step. Mend that and retry the job, or use from_step={entry.name!r}"
+            f"is not in a step. Fix that and retry the job, or use from_step={entry.name!r}"
         )
 
     # Recording
@@ -246,8 +246,8 @@ class Replay:
         if self.is_over or self._context.has_ended or isinstance(error, self._runner.interruptions):
             return
         if not isinstance(error, Exception):
-            cure = "A time limit belongs inside the step's function"
-            cause, error = error, Interrupted(f"{self.name!r} got a {type(error).__name__}. {cure}")
+            fix = "A time limit belongs inside the step's function"
+            cause, error = error, Interrupted(f"{self.name!r} got a {type(error).__name__}. {fix}")
             error.__cause__ = cause
         self._runner.raised(self._context, error)
 

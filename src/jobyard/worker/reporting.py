@@ -27,7 +27,7 @@ _WARN_AFTER = 5
 _LOG_PART = 600
 """Characters. A report of so many is one atomic write, which a stop signal cannot cut."""
 
-_CURE = "Wait for it in the task or, if it is meant to last, start it in an @app.resource"
+_FIX = "Wait for it in the task or, if it is meant to last, start it in an @app.resource"
 
 
 class ReportingExecutor(Executor):
@@ -106,7 +106,7 @@ class ReportingExecutor(Executor):
         waits = leftovers.waits(lambda: context.is_stopped or not has_returned, context.is_stopped)
         for work, waited in waits:
             if work.is_daemon and waited > DAEMON_TIMEOUT and last_said != wire.LINGERING:
-                self._warn_once(context, "daemon", f"left running {work.description}. {_CURE}")
+                self._warn_once(context, "daemon", f"left running {work.description}. {_FIX}")
                 if not self.settings.owns_process:
                     return  # Only the end of the program will stop it.
                 ending = (wire.STOPPED, "") if context.is_stopped else ending
@@ -119,6 +119,6 @@ class ReportingExecutor(Executor):
                 self._report(context.serial, wire.WAITING, work.description)
                 last_said = wire.WAITING
             if waited > _WARN_AFTER and has_returned and not work.is_daemon:
-                message = f"has returned, but its job waits for {work.description}. {_CURE}"
+                message = f"has returned, but its job waits for {work.description}. {_FIX}"
                 self._warn_once(context, "waiting", message)
             yield pause_after(waited)

@@ -235,7 +235,7 @@ class Runner:
 
     def _end(self, serial: int, ending: wire.Ending, run_time: int) -> None:
         job, stopping = self.held.pop(serial), self._stopping.pop(serial, None)
-        job.run_time = None if ending[0] == wire.PUT_OFF else run_time
+        job.run_time = None if ending[0] == wire.DEFERRED else run_time
         self._seen_at.pop(serial, None)
         waited_for = self._waiting_for.pop(serial, None)
         self._deadlines.pop(serial, None)

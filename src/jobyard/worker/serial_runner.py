@@ -25,7 +25,7 @@ _STOP_CHECK_EVERY = 0.05
 class SerialRunner(ReportingExecutor):
     runs_alone = True
     _running: JobContext | None = None
-    _is_stop_deferred = False
+    _is_stop_held = False
 
     def serve(self) -> None:
         orders, tickets, reports, _ = self._ends
@@ -84,7 +84,7 @@ class SerialRunner(ReportingExecutor):
 
     def ask(self, context: JobContext, request: wire.Request) -> wire.Answer:
         inbox = self._inbox
-        with self._stop_deferred(context):
+        with self._holding_stop(context):
             self._send_question(context, request)
             while not (context.is_stopped or context.has_ended or inbox.closed):
                 wire.wait_readable(self._ends.orders, timeout=_STOP_CHECK_EVERY)
@@ -97,19 +97,19 @@ class SerialRunner(ReportingExecutor):
         raise JobStopped
 
     def report_ending(self, context: JobContext, ending: Ending, *, must_stop: bool) -> None:
-        with self._stop_deferred(context):
+        with self._holding_stop(context):
             super().report_ending(context, ending, must_stop=must_stop)
 
     @contextlib.contextmanager
-    def _stop_deferred(self, context: JobContext) -> Iterator[None]:
+    def _holding_stop(self, context: JobContext) -> Iterator[None]:
         """Raising in the middle of a long write or read would leave half of it in the pipe."""
         if is_main := threading.current_thread() is threading.main_thread():
-            self._is_stop_deferred = True
+            self._is_stop_held = True
         try:
             yield
         finally:
             if is_main:
-                self._is_stop_deferred = False
+                self._is_stop_held = False
         if context.is_stopped:
             raise JobStopped
 
@@ -118,5 +118,5 @@ class SerialRunner(ReportingExecutor):
         context, self._running = self._running, None
         if context:
             context.is_stopped = True
-            if not self._is_stop_deferred:
+            if not self._is_stop_held:
                 raise JobStopped

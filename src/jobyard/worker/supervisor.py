@@ -378,7 +378,7 @@ class Supervisor:
             return
         if monotonic() >= self._idle_checked_at + _IDLE_CHECK_GAP:
             with self._lock.released():
-                idle = self.queues.are_idle(bool(self._pending.put_off))
+                idle = self.queues.are_idle(bool(self._pending.deferrals))
             self._idle_checked_at = monotonic()
             for _ in range(waiters if idle else 0):
                 self._idle_waiters.pop(0)()

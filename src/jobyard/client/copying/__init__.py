@@ -21,7 +21,7 @@ from jobyard.model.states import State
 from jobyard.stores.contract import MAX_BATCH, Store
 from jobyard.stores.metadata import EntryKind, WholeEntry
 
-_UNCOPIED = (EntryKind.RECOUNTED, EntryKind.WORKER, EntryKind.DEFERRED)
+_UNCOPIED = (EntryKind.RECOUNTED, EntryKind.WORKER, EntryKind.UNFILLED)
 
 
 class Copy:
@@ -41,7 +41,7 @@ class Copy:
         target = Target(self._target, source.id)
         self.is_first_pass = not target.has_ended
         source.pause(source.queues())
-        # This takes no job, but gives out the slots that the store has put off until a claim.
+        # This takes no job, but gives out the slots that the store has left for a claim.
         self._source.transitions.claim(ClaimRequest([], "copy:", lease=1, slots=1))
         if self.is_first_pass:
             self._copy_entries(target)

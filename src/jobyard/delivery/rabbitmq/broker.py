@@ -85,8 +85,8 @@ class Broker:
             with BrokerConnection(self.topology.parameters):
                 return [Finding("broker", f"{self.topology.location} answers")]
         except Exception as error:
-            cure = "check that it is running, and the URL's host, port, vhost and credentials"
-            return [Finding("broker", self.topology.describe(error), cure)]
+            fix = "check that it is running, and the URL's host, port, vhost and credentials"
+            return [Finding("broker", self.topology.describe(error), fix)]
 
     def close(self) -> None:
         if publisher := self._publisher.pop():

@@ -126,7 +126,7 @@ class FixedTuple(Converter):
         return items
 
 
-_KEY_CURE = "annotate the type of the keys, or use strings"
+_KEY_FIX = "annotate the type of the keys, or use strings"
 
 
 def _check_lookup(value: Any) -> None:
@@ -164,10 +164,10 @@ class Entries(Converter):
         if name == MARK_KEY:
             raise Refusal(f"the key {MARK_KEY!r} is Jobyard's own", "use another")
         if isinstance(self.parts[0], Untyped) and not isinstance(plain_scalar(key), str):
-            raise Refusal(f"as a key, the {type(key).__name__} would come back as str", _KEY_CURE)
+            raise Refusal(f"as a key, the {type(key).__name__} would come back as str", _KEY_FIX)
         if (back := self._load_key(name)) != key:
-            refusal = changed(key, back, _KEY_CURE)
-            raise Refusal(f"as a key, {refusal.reason}", refusal.cure)
+            refusal = changed(key, back, _KEY_FIX)
+            raise Refusal(f"as a key, {refusal.reason}", refusal.fix)
         return name
 
     def _load(self, data: bytes) -> Any:

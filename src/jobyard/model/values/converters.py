@@ -30,8 +30,8 @@ REGISTER = "use an id or plain JSON, or register its type with app.codec()"
 class Refusal(Exception):
     """A value cannot be stored or read. The reason names types, since a value may be a secret."""
 
-    def __init__(self, reason: str, cure: str = "", path: str = "") -> None:
-        self.reason, self.cure, self.path = reason, cure, path
+    def __init__(self, reason: str, fix: str = "", path: str = "") -> None:
+        self.reason, self.fix, self.path = reason, fix, path
 
     def __copy__(self) -> Refusal:
         copied = Exception.__new__(type(self))
@@ -44,7 +44,7 @@ class Refusal(Exception):
 
     def error(self, what: str) -> InvalidJob:
         where = f" - at `${self.path}`" if self.path else ""
-        return InvalidJob(f"{what}: {self.reason}{where}{self.cure and f'; {self.cure}'}")
+        return InvalidJob(f"{what}: {self.reason}{where}{self.fix and f'; {self.fix}'}")
 
 
 class TooLarge(Refusal):
@@ -61,10 +61,10 @@ def refusal_of(error: Exception) -> Refusal:
     return Refusal(reason, AS_ANNOTATED, path.removesuffix("`"))
 
 
-def changed(given: Any, back: Any, cure: str = AS_ANNOTATED) -> Refusal:
+def changed(given: Any, back: Any, fix: str = AS_ANNOTATED) -> Refusal:
     before, after = type(given).__name__, type(back).__name__
     how = "changed" if before == after else f"as {after}"
-    return Refusal(f"the {before} would come back {how}", cure)
+    return Refusal(f"the {before} would come back {how}", fix)
 
 
 def unstorable(value: Any) -> Refusal:
@@ -377,17 +377,17 @@ class Custom(Converter):
         name = self._codec.type.__name__
         if not isinstance(value, self._codec.type):
             raise mismatch(name, value)
-        cure = f"correct the codec of {name}"
+        fix = f"correct the codec of {name}"
         try:
             encoded = self._codec.encode(value)
             data = text.encode(encoded, "its encoded form").encode()
             back = self._codec.decode(json.decode(data))
             if not self._is_same(value, back, encoded):
-                raise changed(value, back, cure)
+                raise changed(value, back, fix)
         except Refusal:
             raise
         except Exception as error:
-            raise Refusal(refusal_of(error).reason, cure) from error
+            raise Refusal(refusal_of(error).reason, fix) from error
         return data
 
     def _is_same(self, value: Any, back: Any, encoded: Any) -> bool:

@@ -248,9 +248,9 @@ def _compare(given: Any, back: Any) -> None:
             _compare(one, other)
         except Refusal as refusal:
             if step.startswith("._") and not refusal.path:
-                refusal.cure = "pydantic stores no private attribute, so use a field or a property"
+                refusal.fix = "pydantic stores no private attribute, so use a field or a property"
             elif getattr(getattr(type(given), "model_fields", {}).get(step[1:]), "exclude", False):
-                refusal.cure = "pydantic stores no field with exclude=True, so pass it separately"
+                refusal.fix = "pydantic stores no field with exclude=True, so pass it separately"
             refusal.under(step)
             raise
 

@@ -115,8 +115,8 @@ class Record(Converter):
             if (has_records and after is loaded.get(field)) or is_equal(before, after):
                 continue
             if stored.get(field) != at(f".{field.name}", part.dump, after):
-                cure = f"have {self._kind.__name__} leave a value alone that it has converted"
-                raise changed(before, after, cure).under(f".{field.name}")
+                fix = f"have {self._kind.__name__} leave a value alone that it has converted"
+                raise changed(before, after, fix).under(f".{field.name}")
 
     def _check_required(self, names: Set[str]) -> None:
         for name in getattr(self._kind, "__required_keys__", set()) - names:

@@ -11,7 +11,7 @@ from jobyard.model.job_records import summary_of
 from jobyard.model.states import State
 
 _BY_THE_STORE = (failures.EXPIRED, failures.WORKER_LOST, failures.NOT_RERUN, failures.FLOW_FAILED)
-_PUT_OFF = (outcomes.UNKNOWN_TASK, outcomes.CODE_CHANGED, outcomes.OLD_VERSION)
+_DEFERRED = (outcomes.UNKNOWN_TASK, outcomes.CODE_CHANGED, outcomes.OLD_VERSION)
 
 
 class Event(NamedTuple):
@@ -51,4 +51,4 @@ def timeline(job: JobInfo, record: StoredJob, logs: list[LogInfo]) -> list[Event
 
 def _spent_an_attempt(error: JobError) -> bool:
     is_the_stores = Failure(error.type, error.message).encode() in _BY_THE_STORE
-    return not is_the_stores and error.type not in _PUT_OFF
+    return not is_the_stores and error.type not in _DEFERRED

@@ -114,8 +114,8 @@ def _fill_json(part: Any, name: str, value: Any, is_listed: bool) -> None:
         part.SetInParent()
         json_format.ParseDict(value, part, max_recursion_depth=_DEEPEST)
     elif not is_listed:
-        cure = "use jobyard.v1 or HTTP"
-        raise Unrepresentable(f"{name} holds a number too large for a double; {cure}")
+        fix = "use jobyard.v1 or HTTP"
+        raise Unrepresentable(f"{name} holds a number too large for a double; {fix}")
 
 
 def _fits(value: Any, depth: int) -> bool:

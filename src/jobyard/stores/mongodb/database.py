@@ -109,6 +109,6 @@ def _findings(db: Collections) -> list[Finding]:
     for one in open_transactions(db.client, old):
         age = one["transaction"]["timeOpenMicros"] // SECOND
         detail = f"{one.get('appName') or one.get('client')} has had one open for {age} s"
-        cure = "end that program, or its session with killSessions"
-        findings.append(Finding("old transactions", detail, cure))
+        fix = "end that program, or its session with killSessions"
+        findings.append(Finding("old transactions", detail, fix))
     return findings

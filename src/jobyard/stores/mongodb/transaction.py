@@ -1,6 +1,6 @@
 """The rules' `Transaction` on MongoDB. `retrier` says why a read here need not lock.
 
-Every scope is the namespace's one lock, so no queue is ever busy, and no group is ever deferred.
+Every scope is the namespace's one lock, so no queue is ever busy, and no group is ever unfilled.
 """
 
 import random
@@ -236,7 +236,7 @@ class MongoTransaction(Transaction):
             heads[queue].append(GroupHead(name, *head, *holders[queue, name]))
         return heads
 
-    def defer(self, groups: Sequence[Group]) -> None:
+    def note_unfilled(self, groups: Sequence[Group]) -> None:
         raise AssertionError("nothing is ever busy here")
 
     def group_entries(self, groups: Groups) -> GroupEntries:
@@ -259,7 +259,7 @@ class MongoTransaction(Transaction):
                 self._run.jobs("by_group", where | {"is_throttled": True}, *stages)
             )
 
-    def take_deferred_groups(self) -> list[Group]:
+    def take_unfilled_groups(self) -> list[Group]:
         return []
 
     def lock_lines(self, limits: Mapping[Group, int], token: str) -> dict[Group, Line]:

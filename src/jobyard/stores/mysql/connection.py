@@ -17,7 +17,7 @@ from jobyard.stores.mysql.sockets import connect_watched
 from jobyard.stores.rules.database import Collision
 from jobyard.stores.sql.connection import (
     FROZEN_AFTER,
-    GRANT_CURE,
+    GRANT_FIX,
     AccessDenied,
     Activity,
     Connection,
@@ -158,7 +158,7 @@ class MysqlConnection(Connection):
         if code in _LOSSES or not code or 2000 <= code < 3000 or not self._db.open:
             return Lost(message)
         if code == _COMMAND_DENIED:
-            return ConfigurationError(f"{self._location}: {message}. {GRANT_CURE}")
+            return ConfigurationError(f"{self._location}: {message}. {GRANT_FIX}")
         if code in _REFUSALS:
             return ConfigurationError(f"{self._location}: {message}")
         return (StoreBusy if code in _FULL else StoreUnavailable)(f"{self._location}: {message}")

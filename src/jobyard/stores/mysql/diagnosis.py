@@ -44,14 +44,14 @@ def findings(connection: MysqlConnection) -> Iterator[Finding]:
 def _replica(connection: MysqlConnection) -> Iterator[Finding]:
     if "ON" not in dict(connection.query(_SEMI_SYNC.format("VARIABLES", "enabled"))).values():
         return
-    cure = "bring a semi-synchronous replica back"
+    fix = "bring a semi-synchronous replica back"
     if connection.others_await_standby():
-        yield Finding("replica", str(StandbyAway()), cure)
+        yield Finding("replica", str(StandbyAway()), fix)
     elif "ON" in dict(connection.query(_SEMI_SYNC.format("STATUS", "status"))).values():
         yield Finding("replica", "each commit waits for a semi-synchronous replica")
     else:
         detail = "the server has given up waiting for a replica, so a failover can lose jobs"
-        yield Finding("replica", detail, cure)
+        yield Finding("replica", detail, fix)
 
 
 def _old_transactions(connection: MysqlConnection) -> list[Finding]:

@@ -65,7 +65,7 @@ SELECT 1 FROM jobyard_jobs FORCE INDEX (by_unique_key) WHERE held_key IN (:keys)
 SELECT NULL, NULL, NULL,
     (SELECT wake_at FROM jobyard_jobs FORCE INDEX (by_wake)
         WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1),
-    (SELECT 1 FROM jobyard_entries FORCE INDEX (PRIMARY) WHERE kind = 'deferred' LIMIT 1) IS NOT NULL,
+    (SELECT 1 FROM jobyard_entries FORCE INDEX (PRIMARY) WHERE kind = 'unfilled' LIMIT 1) IS NOT NULL,
     NULL
 UNION ALL
 SELECT wanted.name, settings.value,
@@ -166,8 +166,8 @@ SELECT entry.name FROM (SELECT :names AS name) AS wanted
 STRAIGHT_JOIN jobyard_entries AS entry FORCE INDEX (PRIMARY)
 WHERE entry.kind = 'lock' AND entry.name = wanted.name AND entry.part = '' FOR UPDATE SKIP LOCKED;
 
--- name: lock_deferred
-SELECT name, value FROM jobyard_entries FORCE INDEX (PRIMARY) WHERE kind = 'deferred'
+-- name: lock_unfilled
+SELECT name, value FROM jobyard_entries FORCE INDEX (PRIMARY) WHERE kind = 'unfilled'
 LIMIT :limit FOR UPDATE SKIP LOCKED;
 
 -- Loading jobs for the rules

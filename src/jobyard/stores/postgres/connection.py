@@ -25,7 +25,7 @@ from jobyard.model.errors import ConfigurationError, StoreUnavailable
 from jobyard.stores.errors import SchemaChanged, StoreBusy
 from jobyard.stores.rules.database import Collision
 from jobyard.stores.sql.connection import (
-    GRANT_CURE,
+    GRANT_FIX,
     AccessDenied,
     Activity,
     Connection,
@@ -249,7 +249,7 @@ class PostgresConnection(Connection):
         if not code or code.startswith(("08", "57P", "25P03", "25006")):
             return Lost(message or "the server closed the connection")
         if code in ("42501", "3F000"):  # No privilege, or no schema to create tables in.
-            return ConfigurationError(f"{self._location}: {message}. {GRANT_CURE}")
+            return ConfigurationError(f"{self._location}: {message}. {GRANT_FIX}")
         is_full = code.startswith(("53", "58"))  # Out of disk or memory, or an I/O error.
         return (StoreBusy if is_full else StoreUnavailable)(f"{self._location}: {message}")
 

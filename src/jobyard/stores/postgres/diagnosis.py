@@ -13,7 +13,7 @@ _SETTINGS = """SELECT name, setting FROM pg_settings WHERE name IN
     ('server_version', 'fsync', 'full_page_writes', 'autovacuum', 'synchronous_standby_names')"""
 _COPIES = """SELECT current_setting('neon.timeline_id', true) <> '',
     EXISTS (SELECT FROM pg_stat_replication)"""
-# Whatever keeps vacuum from removing dead jobs: (what, seconds, transactions since, its cure).
+# Whatever keeps vacuum from removing dead jobs: (what, seconds, transactions since, its fix).
 _HOLDING_BACK_VACUUM = """
     SELECT format('process %s of user %s', pid, usename), date_part('epoch', now() - xact_start),
         greatest(age(backend_xmin), age(backend_xid)),
@@ -53,8 +53,8 @@ def _durability(connection: PostgresConnection, settings: dict[str, str]) -> lis
         if settings[name] == "off"
     ]
     if standbys and (not connected or connection.others_await_standby()):
-        cure = "bring the standby back, or take it out of synchronous_standby_names"
-        found.append(Finding("durability", str(StandbyAway()), cure))
+        fix = "bring the standby back, or take it out of synchronous_standby_names"
+        found.append(Finding("durability", str(StandbyAway()), fix))
     detail = f"each commit is flushed to disk, and waits for {'a' if standbys else 'no'} standby"
     return found or [Finding("durability", detail)]
 

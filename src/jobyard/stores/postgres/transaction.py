@@ -32,7 +32,7 @@ BEGIN: Command = ("BEGIN ISOLATION LEVEL READ COMMITTED", ())
 COMMIT: Command = ("COMMIT", ())
 FROZEN_TIMEOUT = f"{FROZEN_AFTER}s"
 
-_NEWSWORTHY = (EntryKind.QUEUE, EntryKind.DEFERRED)
+_NEWSWORTHY = (EntryKind.QUEUE, EntryKind.UNFILLED)
 _CAST_OF_TYPE = {int: "::bigint", int | None: "::bigint", bool: "::boolean"}
 _CASTS = {field.name: _CAST_OF_TYPE.get(field.type, "") for field in structs.fields(StoredJob)}
 

@@ -185,8 +185,8 @@ class ScriptClient(Admin):
         findings = examine(read_info(connection), self._address.volatile)
         if not self._prepare(connection):
             detail = "this user may not publish, so workers find new jobs only by polling"
-            cure = f"ACL SETUSER NAME &{self.prefix}* +spublish +ssubscribe +ping"
-            findings.append(Finding("wake-ups", detail, cure))
+            fix = f"ACL SETUSER NAME &{self.prefix}* +spublish +ssubscribe +ping"
+            findings.append(Finding("wake-ups", detail, fix))
         return findings
 
     def _evaluate(self, script: Script[T], arguments: bytes, connection: Connection) -> T:
@@ -205,7 +205,7 @@ class ScriptClient(Admin):
     def _not_allowed(self, reason: object, commands: str) -> ConfigurationError:
         return ConfigurationError(
             f"{self.location} refuses this user: {reason}. "
-            f"Cure: ACL SETUSER NAME ~{self.prefix}* {commands}"
+            f"Fix: ACL SETUSER NAME ~{self.prefix}* {commands}"
         )
 
     def _explain(self, error: Exception) -> JobyardError:

@@ -19,7 +19,7 @@ def read_info(connection: Connection) -> Info:
     except exceptions.NoPermissionError:
         raise ConfigurationError(
             "this Redis user may not run INFO, which tells whether the server would lose jobs. "
-            "Cure: ACL SETUSER NAME +info"
+            "Fix: ACL SETUSER NAME +info"
         ) from None
     except exceptions.ResponseError as error:
         if "unknown command" not in str(error):
@@ -31,8 +31,8 @@ def read_info(connection: Connection) -> Info:
 def check_server(info: Info, location: str, volatile: bool) -> None:
     """Refuse to make a namespace on a server that would lose jobs."""
     for finding in (_version(info), _eviction(info), _durability(info, volatile)):
-        if finding.cure:
-            raise ConfigurationError(f"{location}: {finding.detail}. Cure: {finding.cure}")
+        if finding.fix:
+            raise ConfigurationError(f"{location}: {finding.detail}. Fix: {finding.fix}")
 
 
 def examine(info: Info, volatile: bool) -> list[Finding]:
@@ -75,8 +75,8 @@ def _durability(info: Info, volatile: bool) -> Finding:
     detail = "the server has no append-only file and no replica, so a restart loses jobs"
     if volatile:
         return Finding("durability", f"{detail}; volatile=true accepts that")
-    cure = "set `appendonly yes` in redis.conf, or accept the loss with ?volatile=true in the URL"
-    return Finding("durability", detail, cure)
+    fix = "set `appendonly yes` in redis.conf, or accept the loss with ?volatile=true in the URL"
+    return Finding("durability", detail, fix)
 
 
 def _memory(info: Info) -> Finding:
@@ -88,8 +88,8 @@ def _memory(info: Info) -> Finding:
         bound = "an unknown" if limit is None else "no"
         return Finding("memory", f"{used / 1e6:,.0f} MB used, with {bound} limit")
     detail = f"{used / 1e6:,.0f} MB used of {limit / 1e6:,.0f} MB"
-    cure = "raise maxmemory, or shorten keep_completed: a full server refuses new jobs"
-    return Finding("memory", detail, cure if used > _NEARLY_FULL * limit else None)
+    fix = "raise maxmemory, or shorten keep_completed: a full server refuses new jobs"
+    return Finding("memory", detail, fix if used > _NEARLY_FULL * limit else None)
 
 
 def _number(info: Info, field: str) -> int | None:

@@ -58,7 +58,7 @@ def group_scope(queue: str, name: str) -> str:
 
 
 UNIQUE_KEYS = ""
-"""A deferred unique key is stored as a group of this queue, a name that no real queue has."""
+"""A key that is yet to be passed on is stored as a group of this queue, which no real one is."""
 
 
 class Collision(Exception):
@@ -109,7 +109,7 @@ class Snapshot(NamedTuple):
     now: int
     next_wake: int | None
     """The earliest `wake_at` of any job."""
-    has_deferred_groups: bool
+    has_unfilled_groups: bool
     queues: dict[str, QueueUse]
     """Those of the queues that have ready jobs."""
     ready: dict[ReadyRange, int]
@@ -267,11 +267,11 @@ class Transaction(Protocol):
     def lock_groups(self, groups: Groups) -> dict[str, list[GroupHead]]:
         """By queue: the head of each of these groups that has a line, first by (due_at, seq).
 
-        A group that another transaction has locked is left out, and stored as deferred. No head's
+        A group that another transaction has locked is left out, and stored as unfilled. No head's
         row is locked.
         """
 
-    def defer(self, groups: Sequence[Group]) -> None: ...
+    def note_unfilled(self, groups: Sequence[Group]) -> None: ...
 
     def group_entries(self, groups: Groups) -> GroupEntries: ...
 
@@ -283,8 +283,8 @@ class Transaction(Protocol):
         the order of the names.
         """
 
-    def take_deferred_groups(self) -> list[Group]:
-        """Some of the deferred groups, which then no longer are."""
+    def take_unfilled_groups(self) -> list[Group]:
+        """Some of the unfilled groups, which then no longer are."""
 
     def lock_lines(self, limits: Mapping[Group, int], token: str) -> dict[Group, Line]:
         """For each of these groups that has a line, unless another transaction has locked it."""

@@ -5,7 +5,7 @@ the group's order whatever the priorities, and it makes groups take turns.
 
 A transaction that changes a group locks it last of all, and only then reads its line. So of two
 such transactions, the later one sees what both did. One that finds the group locked does not wait:
-it stores the group as deferred, and the next claim looks at it.
+it stores the group as unfilled, and the next claim looks at it.
 """
 
 from collections import Counter, defaultdict

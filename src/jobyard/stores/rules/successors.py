@@ -18,16 +18,16 @@ def pass_keys(work: UnitOfWork) -> None:
     ids = {id: key for key, holders in conflicts.holders.items() for id in holders}
     rows, busy = work.load_unless_busy(list(ids)) if ids else ([], set())
     conflicts.add_rows(ids, rows)
-    deferred = []
+    unfilled = []
     for key, rows in conflicts.rows.items():
         first = min(rows, key=lambda row: row.awaits_turn, default=None)
         if first is None or not any(row.awaits_turn and not row.stop_request for row in rows):
             continue
         if first.id in busy:
-            deferred.append((UNIQUE_KEYS, key))
+            unfilled.append((UNIQUE_KEYS, key))
         elif first.awaits_turn:
             lifecycle.start(work, first)
         else:
             work.change(first, has_successor=True)
-    if deferred:
-        work.transaction.defer(deferred)
+    if unfilled:
+        work.transaction.note_unfilled(unfilled)

@@ -135,8 +135,8 @@ class TransactionalTransitions(Transitions):
         if lone and len(request.queues) <= _FEW_QUEUES and lone.ready.queue in request.queues:
             tried, (taken, snapshot) = lone, self._claim_ungrouped(lone, request)
         snapshot = snapshot or self._snapshot(request)
-        if snapshot.has_deferred_groups:
-            self._run(_note_deferred_groups)
+        if snapshot.has_unfilled_groups:
+            self._run(_note_unfilled_groups)
             snapshot = self._snapshot(request)
         all_shares = shares.shares_of(snapshot, request)
         open_shares = [share for share in all_shares if share.is_open]
@@ -148,7 +148,7 @@ class TransactionalTransitions(Transitions):
                 snapshot = later or snapshot
         claim = self._claim_others(request, open_shares, taken, snapshot.now)
         claim.jobs[:0] = taken
-        for wait in (*closed, claiming.AFTER_BUSY if snapshot.has_deferred_groups else None):
+        for wait in (*closed, claiming.AFTER_BUSY if snapshot.has_unfilled_groups else None):
             claiming.retry_within(claim, wait)
         claim.sweep_in = time_until(snapshot.next_wake, claim.now)
         return claim
@@ -260,12 +260,12 @@ class TransactionalTransitions(Transitions):
             return []
         settle = partial(self._settle, busy is None)
         try:
-            refused, put_off = self._database.write(partial(settle, simple, others))
+            refused, skipped = self._database.write(partial(settle, simple, others))
         except _Shortfall:
-            refused, put_off = self._database.write(partial(settle, (), outcomes))
+            refused, skipped = self._database.write(partial(settle, (), outcomes))
         if busy is not None:
-            busy += put_off
-        for outcome in put_off:
+            busy += skipped
+        for outcome in skipped:
             outcome.was_busy = True
         return refused
 
@@ -301,19 +301,19 @@ class TransactionalTransitions(Transitions):
             work,
             ((row, op) for row, job, op in waiting if op and row and row.token == job.token),
         )
-        refused, put_off = [], []
+        refused, skipped = [], []
         for outcome in others:
             row = rows.get(outcome.job.seq)
             if outcome.job.id in busy or outcome.job.seq in locked:
-                put_off.append(outcome)
+                skipped.append(outcome)
             elif row and lifecycle.is_held(row, outcome.job.token):
                 lifecycle.settle(work, row, outcome)
             else:
                 refused.append(outcome)
-        unapplied = {*map(id, refused), *map(id, put_off)}
+        unapplied = {*map(id, refused), *map(id, skipped)}
         throttling.hold_groups(work, (one for one in others if id(one) not in unapplied))
         conclude(work)
-        return refused, put_off
+        return refused, skipped
 
     # The sweep
 
@@ -384,8 +384,8 @@ def _reaches_others(outcome: Outcome) -> bool:
     return bool(job.has_dependents or job.group or outcome.children or may_follow_up)
 
 
-def _note_deferred_groups(work: UnitOfWork) -> None:
-    for queue, name in work.transaction.take_deferred_groups():
+def _note_unfilled_groups(work: UnitOfWork) -> None:
+    for queue, name in work.transaction.take_unfilled_groups():
         if queue == UNIQUE_KEYS:
             work.keys_to_pass.add(name)
         else:

@@ -14,7 +14,7 @@ CONNECT_TIME = 2
 FROZEN_AFTER = 4
 """Seconds after which a server ends the transaction of a silent client, and so frees its locks."""
 
-GRANT_CURE = (
+GRANT_FIX = (
     "Run jobyard migrate as a user who may create and alter tables, and GRANT SELECT, INSERT, "
     "UPDATE, DELETE on its four tables to this one"
 )

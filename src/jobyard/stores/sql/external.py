@@ -230,8 +230,8 @@ class ExternalEnqueue(ABC):
         for row in map(rows.__getitem__, found.fixed):
             if row.awaits_turn and row.unique in places and row.state not in FINAL:
                 if row.seq not in seqs:
-                    cure = "so the call cannot go to another queue or group"
-                    raise InvalidJob(f"a job with the key {row.unique!r} waits its turn, {cure}")
+                    fix = "so the call cannot go to another queue or group"
+                    raise InvalidJob(f"a job with the key {row.unique!r} waits its turn, {fix}")
                 return False
         return True
 

@@ -11,7 +11,7 @@
 --   job_counts   (minute, queue, state, shard) -> amount. A count is the sum over its shards.
 --                Minute 0 counts the jobs as they are, and any other that minute's endings
 --   entries      (kind, name, part) -> value, expires_at, due_at; see stores/metadata.py. On a
---                server, the kind `lock` has a row for each scope in use, and `deferred` lists groups
+--                server, the kind `lock` has a row for each scope in use, and `unfilled` lists groups
 --
 -- Indexes on jobs. A job with no options is only in the first three, and in by_prune once finished:
 --   by_id              (id), unique
@@ -56,11 +56,11 @@ WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1;
 -- The next two avoid EXISTS, for which PostgreSQL may read every ready job into a hash table.
 
 -- name: queue_uses
--- The first row has no queue. It has the next wake, and whether any groups are deferred.
+-- The first row has no queue. It has the next wake, and whether any groups are unfilled.
 SELECT NULL, NULL, NULL,
     (SELECT wake_at FROM jobyard_jobs /*! FORCE INDEX (by_wake) */
         WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1),
-    (SELECT 1 FROM jobyard_entries WHERE kind = 'deferred' LIMIT 1) IS NOT NULL, NULL
+    (SELECT 1 FROM jobyard_entries WHERE kind = 'unfilled' LIMIT 1) IS NOT NULL, NULL
 UNION ALL
 SELECT wanted.name, settings.value,
     (SELECT value FROM jobyard_entries WHERE kind = 'rate' AND name = wanted.name AND part = ''),
@@ -176,8 +176,8 @@ SELECT 0, '', NULL, 0, 0 FROM (
 SELECT name FROM jobyard_entries
 WHERE kind = 'lock' AND name IN (:names) AND part = '' FOR UPDATE SKIP LOCKED;
 
--- name: lock_deferred
-SELECT name, value FROM jobyard_entries WHERE kind = 'deferred' LIMIT :limit FOR UPDATE SKIP LOCKED;
+-- name: lock_unfilled
+SELECT name, value FROM jobyard_entries WHERE kind = 'unfilled' LIMIT :limit FOR UPDATE SKIP LOCKED;
 
 -- Loading jobs for the rules
 

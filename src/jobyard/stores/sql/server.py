@@ -106,7 +106,7 @@ class ServerTransaction(SqlTransaction):
                 del unsure[row.seq]
         if not unsure:
             return heads
-        self.defer([place[:2] for place in unsure.values()])
+        self.note_unfilled([place[:2] for place in unsure.values()])
         return {queue: [one for one in heads[queue] if one.seq not in unsure] for queue in heads}
 
     def lock_lines(self, limits: Mapping[Group, int], token: str) -> dict[Group, Line]:

@@ -189,12 +189,12 @@ class SqlTransaction(Transaction):
     def lock_groups(self, groups: Groups) -> dict[str, list[GroupHead]]:
         busy, heads, _ = self._heads(groups)
         if busy:
-            self.defer(busy)
+            self.note_unfilled(busy)
         return {queue: list(map(GroupHead._make, rows)) for queue, rows in heads.items()}
 
-    def defer(self, groups: Sequence[Group]) -> None:
+    def note_unfilled(self, groups: Sequence[Group]) -> None:
         entry = Entry(json.encode(groups).decode(), expires_at=None)
-        self.put_entries({(EntryKind.DEFERRED, os.urandom(12).hex(), ""): entry})
+        self.put_entries({(EntryKind.UNFILLED, os.urandom(12).hex(), ""): entry})
 
     def group_entries(self, groups: Groups) -> GroupEntries:
         calls = _group_calls(groups)
@@ -219,10 +219,10 @@ class SqlTransaction(Transaction):
         statement = "lock_throttled" if last is None else "lock_throttled_of_group"
         return self.jobs(statement, queue=queue, first=first, limit=MAX_BATCH)
 
-    def take_deferred_groups(self) -> list[Group]:
-        stored = dict(self.query("lock_deferred", limit=MAX_BATCH))
+    def take_unfilled_groups(self) -> list[Group]:
+        stored = dict(self.query("lock_unfilled", limit=MAX_BATCH))
         if stored:
-            self.execute("delete_entries", kind=EntryKind.DEFERRED, names=list(stored))
+            self.execute("delete_entries", kind=EntryKind.UNFILLED, names=list(stored))
         return [group for text in stored.values() for group in json.decode(text, type=list[Group])]
 
     def lock_lines(self, limits: Mapping[Group, int], token: str) -> dict[Group, Line]:
@@ -400,13 +400,13 @@ def snapshot_calls(queues: Sequence[str], most: int) -> list[Call]:
 
 def snapshot_of(now: int, uses: list[Any], ranges: list[Any]) -> Snapshot:
     queues = {row[0]: QueueUse(*row[1:]) for row in uses}
-    _, _, next_wake, has_deferred_groups, _ = queues.pop(None)
+    _, _, next_wake, has_unfilled_groups, _ = queues.pop(None)
     ready = {
         ReadyRange(queue, bool(is_grouped), Pool(pool)): count
         for queue, is_grouped, pool, count in ranges
         if count
     }
-    return Snapshot(now, next_wake, has_deferred_groups, queues, ready)
+    return Snapshot(now, next_wake, has_unfilled_groups, queues, ready)
 
 
 def _group_calls(groups: Groups) -> list[Call]:

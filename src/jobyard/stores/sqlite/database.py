@@ -186,16 +186,16 @@ class SqliteDatabase(Database[SqliteTransaction]):
     def diagnose(self) -> list[Finding]:
         findings = [Finding("server", f"SQLite {sqlite3.sqlite_version}")]
         if self.is_private:
-            cure = "use sqlite:///jobyard.db or a server"
-            return [*findings, Finding("durability", "jobs go when this process ends", cure)]
+            fix = "use sqlite:///jobyard.db or a server"
+            return [*findings, Finding("durability", "jobs go when this process ends", fix)]
         if (mode := self.read(lambda sql: sql.value("PRAGMA journal_mode"))) == "wal":
             findings.append(Finding("durability", "write-ahead log, flushed at every commit"))
         else:
-            cure = "keep the file on a local disk, where SQLite can use a write-ahead log"
-            findings.append(Finding("durability", f"the journal mode is {mode}", cure))
+            fix = "keep the file on a local disk, where SQLite can use a write-ahead log"
+            findings.append(Finding("durability", f"the journal mode is {mode}", fix))
         if mode == "wal" and (size := os.path.getsize(self._log_path)) > 4 * _LONG_LOG:
-            cure = "find the program that keeps a read transaction open on the file, and end it"
-            findings.append(Finding("old transactions", f"the log has grown to {size:,} B", cure))
+            fix = "find the program that keeps a read transaction open on the file, and end it"
+            findings.append(Finding("old transactions", f"the log has grown to {size:,} B", fix))
         return findings
 
     def close(self) -> None:
