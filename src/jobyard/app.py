@@ -98,14 +98,18 @@ class App(AppParts):
         """Make a function a task, as `@app.task` or `@app.task(queue=..., ...)`."""
 
         def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
-            how: dict[str, Any] = {
-                "threaded": threaded,
-                "keep_result": keep_result,
-                "keep_logs": keep_logs,
-                "aliases": aliases,
-            }
-            how |= {"version": version, "retry_on": retry_on, "rerun": rerun}
-            added = self.registry.add_task(function, options, name=name, **how)
+            added = self.registry.add_task(
+                function,
+                options,
+                name=name,
+                threaded=threaded,
+                keep_result=keep_result,
+                keep_logs=keep_logs,
+                aliases=aliases,
+                version=version,
+                retry_on=retry_on,
+                rerun=rerun,
+            )
             return Task(self.enqueuer, added)
 
         return declare if function is None else declare(function)

@@ -74,11 +74,9 @@ def _read_with_flows(store: Store, ids: list[str]) -> dict[str, _Snapshot]:
     while ids:
         above = set()
         for start in range(0, len(ids), _PAGE):
-            for record in store.queries.get(ids[start : start + _PAGE], with_args=False):
-                jobs[record.id] = _Snapshot(
-                    record.parent, record.state, record.finished_at, record.cancelling
-                )
-                above.add(record.parent)
+            for job in store.queries.get(ids[start : start + _PAGE], with_args=False):
+                jobs[job.id] = _Snapshot(job.parent, job.state, job.finished_at, job.cancelling)
+                above.add(job.parent)
         ids = [id for id in above if id and id not in jobs]
     return jobs
 

@@ -159,10 +159,10 @@ class Job(Generic[T_co]):
     def _look(self) -> T_co:
         self._outage: str | None = None
         try:
-            record = results.fetch(self._app.store, self.id, with_args=False)
+            job = results.fetch(self._app.store, self.id, with_args=False)
         except StoreUnavailable as error:
             return self._outcome(error)
-        return self._outcome(record)
+        return self._outcome(job)
 
     def _outcome(self, seen: Seen) -> T_co:
         """The result, or `_UNFINISHED`. An outage or an unfinished job takes no I/O."""

@@ -72,47 +72,47 @@ def flows_above(store: Store, jobs: Sequence[StoredJob]) -> Iterator[StoredJob]:
         yield from jobs
 
 
-def source_of(store: Store, record: StoredJob, most_reads: float = math.inf) -> StoredJob:
+def source_of(store: Store, job: StoredJob, most_reads: float = math.inf) -> StoredJob:
     """The last member, at any depth, from which a pipeline or a parent takes its result."""
-    while record.kind in (Kind.PIPELINE, Kind.PARENT) and record.size and most_reads:
-        record, most_reads = _member(store, record.id, record.size - 1), most_reads - 1
-    return record
+    while job.kind in (Kind.PIPELINE, Kind.PARENT) and job.size and most_reads:
+        job, most_reads = _member(store, job.id, job.size - 1), most_reads - 1
+    return job
 
 
-def result_json(store: Store, record: StoredJob) -> str:
+def result_json(store: Store, job: StoredJob) -> str:
     """The result of a completed job as plain JSON, and null for any other."""
-    return plain_json(stored_result(store, record))
+    return plain_json(stored_result(store, job))
 
 
-def stored_result(store: Store, record: StoredJob) -> str:
+def stored_result(store: Store, job: StoredJob) -> str:
     """The result in its stored form, which may name the member of a union that a value is."""
-    if record.state is not State.COMPLETED:
+    if job.state is not State.COMPLETED:
         return "null"
-    record = source_of(store, record)
-    if record.kind is Kind.PARALLEL:
-        parts = members(store, record, with_args=False)
+    job = source_of(store, job)
+    if job.kind is Kind.PARALLEL:
+        parts = members(store, job, with_args=False)
         return f"[{','.join(stored_result(store, member) for member in parts)}]"
-    return record.result or "null"
+    return job.result or "null"
 
 
-def result_value(store: Store, tasks: Tasks, record: StoredJob) -> Any:
+def result_value(store: Store, tasks: Tasks, job: StoredJob) -> Any:
     """The result, decoded by the return annotation of its task if the app has that task."""
-    return decode_result(tasks, read_result(store, tasks, record))
+    return decode_result(tasks, read_result(store, tasks, job))
 
 
-def read_result(store: Store, tasks: Tasks, record: StoredJob) -> Result:
-    if record.state is not State.COMPLETED:
+def read_result(store: Store, tasks: Tasks, job: StoredJob) -> Result:
+    if job.state is not State.COMPLETED:
         return None
-    if _annotation(tasks, record) is Any:
-        record = source_of(store, record)
-    if record.kind is Kind.PARALLEL:
-        parts = members(store, record, with_args=False)
+    if _annotation(tasks, job) is Any:
+        job = source_of(store, job)
+    if job.kind is Kind.PARALLEL:
+        parts = members(store, job, with_args=False)
         return [read_result(store, tasks, member) for member in parts]
-    if (known := _task_of(tasks, record)) and record.kind is Kind.PARENT:
-        stored = stored_for(known.signature.result, store, tasks, record)
+    if (known := _task_of(tasks, job)) and job.kind is Kind.PARENT:
+        stored = stored_for(known.signature.result, store, tasks, job)
     else:
-        stored = stored_result(store, record)
-    return TaskResult(record.task, Raw(stored))
+        stored = stored_result(store, job)
+    return TaskResult(job.task, Raw(stored))
 
 
 def decode_result(tasks: Tasks, result: Result) -> Any:
@@ -126,7 +126,7 @@ def decode_result(tasks: Tasks, result: Result) -> Any:
     return known.signature.decode_result(stored)
 
 
-def stored_for(converter: Converter, store: Store, tasks: Tasks, record: StoredJob) -> str:
+def stored_for(converter: Converter, store: Store, tasks: Tasks, job: StoredJob) -> str:
     """Another task's result, in the stored form that `converter` reads.
 
     If the converter holds a union, the result is encoded again. The task that returned it may be
@@ -135,43 +135,43 @@ def stored_for(converter: Converter, store: Store, tasks: Tasks, record: StoredJ
     if any(part.has_members for part in converter.reachable()):
         from jobyard.model.values.codec import dump
 
-        source = source_of(store, record) if record.state is State.COMPLETED else record
+        source = source_of(store, job) if job.state is State.COMPLETED else job
         with contextlib.suppress(InvalidJob):
             return dump(converter, result_value(store, tasks, source), "")
-    return stored_result(store, record)
+    return stored_result(store, job)
 
 
-def _task_of(tasks: Tasks, record: StoredJob) -> Definition | None:
-    return tasks.get(record.task) if record.kind in (Kind.TASK, Kind.PARENT) else None
+def _task_of(tasks: Tasks, job: StoredJob) -> Definition | None:
+    return tasks.get(job.task) if job.kind in (Kind.TASK, Kind.PARENT) else None
 
 
-def _annotation(tasks: Tasks, record: StoredJob) -> Any:
-    known = _task_of(tasks, record)
+def _annotation(tasks: Tasks, job: StoredJob) -> Any:
+    known = _task_of(tasks, job)
     return known.signature.result_type if known and known.keep_result else Any
 
 
 def previous_step(store: Store, id: str) -> StoredJob | None:
     """The step before this job in the nearest pipeline that has one."""
-    record = fetch(store, id, with_args=False)
-    if stored_options(record.options).sees_previous is False:
+    job = fetch(store, id, with_args=False)
+    if stored_options(job.options).sees_previous is False:
         return None
-    while record.parent:
-        around = fetch(store, record.parent, with_args=False)
-        if around.kind is Kind.PIPELINE and record.position:
-            return _member(store, around.id, record.position - 1)
-        record = around
+    while job.parent:
+        around = fetch(store, job.parent, with_args=False)
+        if around.kind is Kind.PIPELINE and job.position:
+            return _member(store, around.id, job.position - 1)
+        job = around
     return None
 
 
-def culprit(store: Store, record: StoredJob) -> StoredJob:
+def culprit(store: Store, job: StoredJob) -> StoredJob:
     """The first member, at any depth, that kept a failed flow from completing."""
-    while record.state is State.FAILED:
-        parts = members(store, record, with_args=False, first=record.first_member)
+    while job.state is State.FAILED:
+        parts = members(store, job, with_args=False, first=job.first_member)
         unfinished = (one for one in parts if one.state is not State.COMPLETED)
         if (member := next(unfinished, None)) is None:
             break
-        record = member
-    return record
+        job = member
+    return job
 
 
 def failure_of_call(store: Store, child: StoredJob) -> Failure:
@@ -182,15 +182,15 @@ def failure_of_call(store: Store, child: StoredJob) -> Failure:
     return Failure(JobCancelled.__name__, f"job {cause.id} ({cause.task}) was cancelled")
 
 
-def ending_error(store: Store, record: StoredJob) -> JobyardError:
+def ending_error(store: Store, job: StoredJob) -> JobyardError:
     """The error to raise for a job that failed or was cancelled."""
-    if record.state is State.CANCELLED:
-        return JobCancelled(f"job {record.id} ({record.task}) was cancelled")
-    cause = culprit(store, record)
+    if job.state is State.CANCELLED:
+        return JobCancelled(f"job {job.id} ({job.task}) was cancelled")
+    cause = culprit(store, job)
     reason = "was cancelled"
     if cause.state is State.FAILED and (errors := decode_errors(cause.errors)):
         reason = f"failed: {errors[-1].type}: {errors[-1].message}"
-    if not record.args:
-        record = structs.replace(record, args=fetch(store, record.id).args)
-    through = "" if cause.id == record.id else f"job {record.id} ({record.task}) failed because "
-    return JobFailed(f"{through}job {cause.id} ({cause.task}) {reason}", info_of(record))
+    if not job.args:
+        job = structs.replace(job, args=fetch(store, job.id).args)
+    through = "" if cause.id == job.id else f"job {job.id} ({job.task}) failed because "
+    return JobFailed(f"{through}job {cause.id} ({cause.task}) {reason}", info_of(job))

@@ -69,10 +69,10 @@ async def read_ending(context: JobContext, child: str, blocks: bool) -> str:
 
     def read() -> str:
         app = context.runner.app
-        record = results.fetch(app.store, child, with_args=False)
-        if record.state is State.COMPLETED:
-            return encode_call_ending(results.read_result(app.store, app.tasks, record), None)
-        return encode_call_ending(None, results.failure_of_call(app.store, record))
+        job = results.fetch(app.store, child, with_args=False)
+        if job.state is State.COMPLETED:
+            return encode_call_ending(results.read_result(app.store, app.tasks, job), None)
+        return encode_call_ending(None, results.failure_of_call(app.store, job))
 
     return await _read(context, read, blocks)
 

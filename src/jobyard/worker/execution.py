@@ -212,7 +212,7 @@ class Executor:
         if context.is_stopped:
             return (wire.STOPPED, ""), error
         if isinstance(error, BaseExceptionGroup):
-            error = _verdict_in(error)
+            error = _decisive_error(error)
         if isinstance(error, outcomes.Decided):
             return (wire.DECIDED, json.encode(error.args).decode()), error
         if isinstance(error, Snooze):
@@ -356,7 +356,7 @@ def _has_operations(job: ClaimedJob) -> bool:
     return bool(summary.count or summary.size)
 
 
-def _verdict_in(group: BaseExceptionGroup[Any]) -> BaseException:
+def _decisive_error(group: BaseExceptionGroup[Any]) -> BaseException:
     """What steers the job in an exception group: one `Fail`, or else all `Snooze` or `Retry`."""
     errors: list[BaseException] = [group]
     for error in errors:

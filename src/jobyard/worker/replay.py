@@ -232,10 +232,10 @@ class Replay:
     def failure_to_record(self, error: BaseException) -> Failure:
         """For what a step has raised. If it is not to be recorded, the run ends."""
         if self.ending is None and isinstance(error, Exception | SystemExit | BaseExceptionGroup):
-            verdict = self._runner.step_raised(self._context, self.name, error)
-            if isinstance(verdict, Failure):
-                return verdict
-            self.end(verdict, error)
+            outcome = self._runner.step_raised(self._context, self.name, error)
+            if isinstance(outcome, Failure):
+                return outcome
+            self.end(outcome, error)
         self.break_off(error)
         if isinstance(error, Exception):
             self.raise_if_over()

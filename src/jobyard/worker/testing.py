@@ -121,21 +121,19 @@ class Testing(Executor):
         """Run jobs until this one has ended, since a test waits for it and has no worker."""
 
         def has_ended() -> bool:
-            return all(record.state.final for record in self.app.store.queries.get([id]))
+            return all(job.state.final for job in self.app.store.queries.get([id]))
 
         self._run(has_ended, timeouts=True)
         if has_ended():
             return
-        parked = (
-            job for job in self._records_in(State.BLOCKED) if job.is_waiting and not job.is_flow
-        )
+        parked = (job for job in self._jobs_in(State.BLOCKED) if job.is_waiting and not job.is_flow)
         if job := next(parked, None):
             why = f"job {job.id} ({job.task}) is stopped: {outcomes.notes_of(job.notes).note}"
             raise ResultTimeout(f"job {id} cannot end, as {why}. Send that first")
-        if not self._records_in(State.RUNNING):
+        if not self._jobs_in(State.RUNNING):
             raise ResultTimeout(f"job {id} cannot end, as a pause or a group holds up every job")
 
-    def _records_in(self, state: State) -> list[StoredJob]:
+    def _jobs_in(self, state: State) -> list[StoredJob]:
         return [
             job for page in pages(self._store, Query(states=[state]), MAX_BATCH) for job in page
         ]
@@ -169,7 +167,7 @@ class Testing(Executor):
     def _next_wait(self, claim: Claim, timeouts: bool) -> int | None:
         waits = [claim.retry_in, claim.sweep_in]
         if not timeouts:
-            scheduled = self._records_in(State.SCHEDULED)
+            scheduled = self._jobs_in(State.SCHEDULED)
             waits[1:] = [time_until(job.wake_at, claim.now) for job in scheduled]
         return min((wait for wait in waits if wait is not None), default=None)
 

@@ -48,7 +48,7 @@ HAS_RAISED: Final = 15  # its Ending, which holds even if what it left running m
 ASKS: Final = 16  # a Request. It waits for an Answer
 LOGGED: Final = 17  # a part of what it has logged
 # These are about the runner.
-UP: Final = 18  # nothing: it has loaded the app and opened its resources
+UP: Final = 18  # how many jobs it will start, if that is limited. It is ready to run them
 BROKEN: Final = 19  # why it cannot load the app
 RETIRING: Final = 20  # which limit it has reached. It takes no more tickets
 

@@ -169,7 +169,7 @@ class Claiming:
         in_order: Iterable[ClaimedJob] = ungrouped or grouped
         if grouped and (ungrouped or share.has_wide_groups):
             first = self._grouped_first.get(share.name, True)
-            in_order = turns.by_turns(ungrouped, grouped, first, self._lines.successor)
+            in_order = turns.by_turns(ungrouped, grouped, first, self._lines.follower_of)
         jobs = self._within_bounds(in_order, slots, limit)
         claim.jobs += jobs
         has_others = (limit < share.counted or not share.is_exact) and limit != share.allowance

@@ -43,7 +43,7 @@ class Lines:
             lines = self._work.transaction.lock_lines(limits, self._request.token)
             self._lines |= {group: _Line(line, limits[group]) for group, line in lines.items()}
 
-    def successor(self, started: ClaimedJob) -> ClaimedJob | None:
+    def follower_of(self, started: ClaimedJob) -> ClaimedJob | None:
         line = self._lines.get((started.queue, started.group or ""))
         if line is None:
             return None

@@ -21,11 +21,11 @@ def by_turns(
     ungrouped: Iterable[ClaimedJob],
     grouped: Iterable[ClaimedJob],
     grouped_first: bool,
-    successor: Callable[[ClaimedJob], ClaimedJob | None],
+    follower_of: Callable[[ClaimedJob], ClaimedJob | None],
 ) -> Iterator[ClaimedJob]:
     """Higher priority first, and within one priority the two sorts by turns.
 
-    `successor` gives the job that the start of a grouped one makes ready.
+    `follower_of` gives the job that the start of a grouped one makes ready.
     """
     plain, arrivals = deque(ungrouped), count()
     heap = [(-job.priority, next(arrivals), job) for job in grouped]
@@ -34,7 +34,7 @@ def by_turns(
         if lead > 0 or (lead == 0 and grouped_first):
             yield (job := heapq.heappop(heap)[2])
             grouped_first = False
-            if follower := successor(job):
+            if follower := follower_of(job):
                 heapq.heappush(heap, (-follower.priority, next(arrivals), follower))
         else:
             yield plain.popleft()
