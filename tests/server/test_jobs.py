@@ -277,6 +277,12 @@ def test_queues_and_groups(api, word):
     assert f'jobyard_jobs{{queue="{word}",state="ready"}} 2' in api.get("/metrics").text
 
 
+def test_an_unknown_limit_is_named_and_changes_nothing(api, word):
+    path, body = f"/api/queues/{word}", {"rate": 5, "concurency": 3}
+    assert "concurency" in api.refusal("PATCH", f"{path}/limits", 400, json=body)
+    assert "rate" not in api.read(path)["limits"]
+
+
 def test_counters(api, word):
     path = f"/api/counters/{word}"
     api.refusal("POST", f"{path}/ack", 409, json={"child_id": "a"})

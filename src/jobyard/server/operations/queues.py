@@ -46,7 +46,7 @@ class Queues(Struct):
     queues: list[QueueView]
 
 
-class NewLimits(Struct):
+class NewLimits(Struct, forbid_unknown_fields=True):
     """A limit that is left out is kept, and null is no limit."""
 
     concurrency: _Limit | UnsetType | None = UNSET
