@@ -24,7 +24,8 @@ class Lease(Struct, array_like=True):
     """This one is on the service's, so that timing a run takes no call to the store."""
 
     def note_run_time(self) -> None:
-        self.job.run_time = micros(time.time() - self.given_at)
+        # Another replica may have given the lease, by a clock that is ahead of this one.
+        self.job.run_time = micros(max(0, time.time() - self.given_at))
 
 
 class CancelNotices:
