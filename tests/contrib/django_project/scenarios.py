@@ -281,7 +281,7 @@ def django_tasks():
             raise AssertionError(unknown)
 
     tomorrow = timezone.now() + timedelta(days=1)
-    deferred = tasks.record.using(run_after=tomorrow).enqueue("deferred")
+    delayed = tasks.record.using(run_after=tomorrow).enqueue("delayed")
     low = tasks.record.using(priority=-5).enqueue("low", extra={1: (2, 3)})
     high = tasks.record.using(priority=5).enqueue("high")
     awaited = async_to_sync(tasks.arecord.using(queue_name="mail").aenqueue)("async")
@@ -291,14 +291,14 @@ def django_tasks():
     assert app.job(low.id).info().task == "shop.tasks.record"
 
     work()
-    for result in (deferred, low, high, once, twice, sent, unsent):
+    for result in (delayed, low, high, once, twice, sent, unsent):
         result.refresh()
     async_to_sync(awaited.arefresh)()
     ran = [order.status for order in Order.objects.order_by("id")]
     assert sorted(ran) == ["async", "high", "low", "welcome FAILED", "welcome SUCCESSFUL"]
     assert ran.index("high") < ran.index("low")
-    assert deferred.status == "READY"
-    assert tasks.record.get_result(deferred.id).task.run_after == tomorrow
+    assert delayed.status == "READY"
+    assert tasks.record.get_result(delayed.id).task.run_after == tomorrow
     assert low.return_value == ["low", {"1": [2, 3]}] and low.attempts == 1
     assert low.enqueued_at <= low.started_at <= low.finished_at
     assert awaited.return_value == [1, awaited.id]

@@ -9,7 +9,7 @@ from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
 from jobyard.contrib.django.connections import fresh_connections
-from jobyard.contrib.django.deferred import send_test_writes
+from jobyard.contrib.django.pending import send_test_writes
 from jobyard.contrib.django.project import app
 
 

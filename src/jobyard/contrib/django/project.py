@@ -13,7 +13,7 @@ from jobyard.client.backend import Backend
 from jobyard.client.enqueuer import Enqueuer
 from jobyard.client.environment import variable
 from jobyard.client.parts import AppParts
-from jobyard.contrib.django import deferred
+from jobyard.contrib.django import pending
 from jobyard.contrib.django.databases import store_url
 from jobyard.model.errors import ConfigurationError
 from jobyard.model.records import NewJob
@@ -82,7 +82,7 @@ class DjangoBackend(Backend):
         return self.store.location == self._database_location and not self.store.private
 
     def connect(self) -> Store:
-        deferred.send_test_writes()
+        pending.send_test_writes()
         return super().connect()
 
 
@@ -108,10 +108,10 @@ class DjangoEnqueuer(Enqueuer):
         if shared := self._shared_transaction():
             return super().write(jobs, shared)
         connection = connections[self._backend.database]
-        if not deferred.is_in_atomic(connection):
+        if not pending.is_in_atomic(connection):
             return None
-        write = deferred.Write(self._app, jobs, self._sender())
-        deferred.defer(connection, write)
+        write = pending.PendingWrite(self._app, jobs, self._sender())
+        pending.send_at_commit(connection, write)
         return [*write.ids]
 
     def _shared_transaction(self) -> object:

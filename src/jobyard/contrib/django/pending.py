@@ -20,7 +20,7 @@ T_co = TypeVar("T_co", covariant=True)
 _MAX_NAMED = 10
 
 
-class DeferredJob(BufferedJob[T_co]):
+class UncommittedJob(BufferedJob[T_co]):
     """A job that waits for a commit. It then takes the stored id, which `unique` can change."""
 
     __slots__ = ()
@@ -35,7 +35,7 @@ class DeferredJob(BufferedJob[T_co]):
         self._expected_until = stored._expected_until if isinstance(stored, BufferedJob) else 0
 
 
-class Write:
+class PendingWrite:
     """The jobs of one enqueue. It sends them only once, however often it is called."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Write:
     ) -> None:
         self.roots = [job for job in jobs if job.parent is None]
         self.ids = [PendingId(job.id) for job in self.roots]
-        self._handles = [DeferredJob[Any](app, job.id) for job in self.roots]
+        self._handles = [UncommittedJob[Any](app, job.id) for job in self.roots]
         for id, job in zip(self.ids, self._handles, strict=True):
             id.job = job
         self._is_done = False
@@ -66,7 +66,7 @@ def _test_depth(connection: Any) -> int:
     return sum(block._from_testcase for block in connection.atomic_blocks)
 
 
-def defer(connection: Any, write: Write) -> None:
+def send_at_commit(connection: Any, write: PendingWrite) -> None:
     if not connection.commit_on_exit:
         raise InvalidJob(
             "with autocommit off, Django does not report the commit that this job must wait for; "
@@ -111,7 +111,7 @@ class _CommitCallback:
                 return commit
         return cls()
 
-    def attempt(self, write: Write) -> None:
+    def attempt(self, write: PendingWrite) -> None:
         began = monotonic()
         try:
             if self._waited > CALL_DEADLINE:  # Each write would wait out a deadline of its own.
@@ -140,7 +140,7 @@ def _describe(jobs: Sequence[NewJob]) -> str:
 class _TestWrite:
     """A write under a TestCase, where the exit of the outermost own block counts as the commit."""
 
-    def __init__(self, connection: Any, write: Write) -> None:
+    def __init__(self, connection: Any, write: PendingWrite) -> None:
         self.write = write
         self._connection, self._depth = connection, _test_depth(connection)
         self._blocks = self._open_blocks()
