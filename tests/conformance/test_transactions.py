@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import sqlalchemy
@@ -17,7 +18,7 @@ from jobyard.model.tasks import Tasks
 from jobyard.stores.metadata import Tick
 from tests.support.callers import async_psycopg, callers_of, connect
 from tests.support.driver import AWKWARD_KEYS, HOUR, Driver, names, race
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, missing
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("sqlite", "postgres", "mysql")
@@ -104,7 +105,9 @@ asyncio.run(app.aenqueue(Spec("async"), connection=connection))
 """
 
 
-def test_djangos_connection(app, url, namespace):
+def test_djangos_connection(app, url, namespace, store_name):
+    if store_name == "mysql" and not find_spec("MySQLdb"):
+        missing("mysqlclient")
     subprocess.run([sys.executable, "-c", DJANGO, url, namespace], check=True, cwd=ROOT)
     assert names(app.jobs()) == ["async", "no transaction", "wrapper", "proxy"]
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import django
@@ -62,6 +63,8 @@ def project_on_store(project, store_name, backend, namespace):
     project.database |= {"ENGINE": f"django.db.backends.{engine}", "NAME": namespace, "USER": user}
     project.database |= {"HOST": "127.0.0.1", "PORT": backend.port, "CONN_MAX_AGE": None}
     if store_name == "mysql":  # Only this Python has mysqlclient. It may well have Django 5.2.
+        if not find_spec("MySQLdb"):
+            missing("mysqlclient")
         project.python = sys.executable
     backend.execute(f"CREATE DATABASE {namespace}")
     yield project
