@@ -118,3 +118,18 @@ def test_periodic_tasks_become_schedules(shop, project):
     assert (often.every, f"{at:%a %d %H:%M}") == (0.2, "Fri 13 07:30")
     assert at > datetime.now(at.tzinfo)
     assert "only `celery beat` fires the periodic task 'odd'" in worker.log.read_text()
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_a_periodic_task_is_in_a_group_only_while_rate_limits_apply(shop, disabled):
+    source = """
+        @task(name="poll", rate_limit="1/h")
+        def poll():
+            pass
+
+        celery.conf.beat_schedule = {"poll": {"task": "poll", "schedule": 0.2}}
+    """
+    app = shop(source, worker_disable_rate_limits=disabled).app
+    with app.worker(["none"]):
+        jobs = wait_until(lambda: list(app.jobs(task="poll")))
+    assert {job.group for job in jobs} == {None if disabled else "poll"}

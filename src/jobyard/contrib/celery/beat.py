@@ -92,7 +92,7 @@ def _spec_of(celery_app: Any, entry: Mapping[str, Any]) -> Spec[Any]:
     )
     options = messages.job_options(celery_app, message, given["queue"].name)
     options |= {"delay": given.get("countdown"), "expires": given.get("expires")}
-    if task and task.rate_limit:
+    if task and messages.has_rate_limit(task):
         options |= {"group": name, "group_limit": None}
     return messages.spec_of(name, message, options)
 

@@ -53,8 +53,9 @@ class Control(control.Control):
         nodes = _nodes(self.app.jobyard)
         names = [name for name in nodes if not destination or name in maybe_list(destination)]
         replies = [{name: answer(nodes[name])} for name in names[:limit]]
-        for one in replies if callback else ():
-            callback(one)  # type: ignore[misc]
+        if callback:
+            for one in replies:
+                callback(one)
         return replies
 
 
@@ -104,18 +105,18 @@ def _revoke_ids(celery_app: Any, ids: list[str], terminate: bool) -> None:
     cancelled = set(_cancel_waiting(app, ids))
     jobs = {job.id: job for job in app.store.queries.get(ids, with_args=False)}
     others = [id for id in ids if id not in cancelled]
-    revocations.add_ids(app, others, revocations.BRIEFLY)
+    revocations.add_ids(app, others, revocations.SHORT_LIFETIME)
     for id in others:  # Later jobs have it as their label.
         pages = _celery_jobs(app, states=[*_WAITING, State.RUNNING], label=id)
         later = {job.id: job for page in pages for job in page}
         jobs |= later
         cancelled.update(_cancel_waiting(app, list(later)) if later else ())
-    held = [job for job in jobs.values() if not (job.id in cancelled or job.state.final)]
-    revocations.add_ids(app, [job.label or job.id for job in held], revocations.FOR_LONG)
+    active = [job for job in jobs.values() if not (job.id in cancelled or job.state.final)]
+    revocations.add_ids(app, [job.label or job.id for job in active], revocations.LONG_LIFETIME)
     for id in cancelled:
         _mark_as_revoked(celery_app, jobs[id].label or id)
     _report(app, [id for id in cancelled if jobs[id].task != _PLACEHOLDER], terminated=False)
-    _terminate(app, held if terminate else [])
+    _terminate(app, active if terminate else [])
 
 
 def _mark_as_revoked(celery_app: Any, id: str) -> None:

@@ -113,6 +113,10 @@ def time_limits(hard: float | None, soft: float | None) -> dict[str, float]:
     return limits | ({"soft_timeout": soft} if soft and not (hard and soft >= hard) else {})
 
 
+def has_rate_limit(task: Any) -> bool:
+    return bool(task.rate_limit) and not task.app.conf.worker_disable_rate_limits
+
+
 def eta_of(celery_app: Any, message: Message) -> datetime | None:
     eta = message.headers.get("eta")
     return maybe_make_aware(maybe_iso8601(eta), celery_app.timezone) if eta else None

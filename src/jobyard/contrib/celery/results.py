@@ -78,7 +78,7 @@ class StoreBackend(KeyValueStoreBackend):
         super().__init__(*args, **kwargs)
         self._jobs = self.app.jobyard
 
-    def _outlasting_outages(self, call: Callable[[], T]) -> T:
+    def _through_outage(self, call: Callable[[], T]) -> T:
         context = running.get()
         return context.through_outage(call) if context else call()
 
@@ -92,14 +92,14 @@ class StoreBackend(KeyValueStoreBackend):
         self._write(partial(self._jobs.store.metadata.set_value, _name_of(key), None))
 
     def _write(self, write: Callable[[], object]) -> None:
-        after_commit(self._jobs, partial(self._outlasting_outages, write), only_on_sqlite=True)
+        after_commit(self._jobs, partial(self._through_outage, write), only_on_sqlite=True)
 
     def get(self, key: bytes) -> bytes | str | None:
         return self.mget([key])[0]
 
     def mget(self, keys: Sequence[bytes]) -> list[bytes | str | None]:
         pages = (partial(self._read, keys[at : at + _PAGE]) for at in range(0, len(keys), _PAGE))
-        return [value for read in pages for value in self._outlasting_outages(read)]
+        return [value for read in pages for value in self._through_outage(read)]
 
     def _read(self, keys: Sequence[bytes]) -> list[bytes | str | None]:
         store, prefix = self._jobs.store, self.task_keyprefix
@@ -133,8 +133,9 @@ class StoreBackend(KeyValueStoreBackend):
         return json.encode(meta | {"status": states.SUCCESS, "result": Raw(text or "")})
 
     def _has_expired(self, job: StoredJob) -> bool:
-        ended_at = job.finished_at or math.inf
-        return ended_at + micros(self.expires or 0) < micros(time.time()) and bool(self.expires)
+        if not (self.expires and job.finished_at):
+            return False
+        return job.finished_at < micros(time.time() - self.expires)
 
     def store_result(
         self,

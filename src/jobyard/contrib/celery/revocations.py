@@ -1,8 +1,7 @@
 """What is revoked, where cancelling a job cannot say it.
 
-A task that is revoked before it is published gets a cancelled job under its id. One that is
-revoked while a worker has it or after it has replaced itself, and any stamp, is
-listed in one value of the store.
+A task that is revoked before it is published gets a cancelled job under its id. One value of
+the store lists the revoked stamps, and the tasks that were running or had replaced themselves.
 """
 
 import time
@@ -20,13 +19,13 @@ from jobyard.model.states import State
 from jobyard.model.times import micros
 
 _KEY = "celery-revoked"
-_MOST = 2000
+_MAX_ENTRIES = 2000
 _BY_ID = ""
 """In place of a stamp's name."""
 # Seconds.
-BRIEFLY = 3 * 3600
+SHORT_LIFETIME = 3 * 3600
 """As in Celery."""
-FOR_LONG = 30 * 86_400
+LONG_LIFETIME = 30 * 86_400
 """For what a retry must find, however long it has waited to start."""
 _FRESH_FOR = 0.1
 """A job that was claimed ahead is handed back only after a longer wait."""
@@ -37,19 +36,19 @@ def add_ids(app: App, ids: list[str], seconds: float) -> None:
         add_stamps(app, {_BY_ID: ids}, seconds)
 
 
-def add_stamps(app: App, stamps: Mapping[str, Any], seconds: float = BRIEFLY) -> None:
+def add_stamps(app: App, stamps: Mapping[str, Any], seconds: float = SHORT_LIFETIME) -> None:
     now = time.time()
     new = [[now + seconds, name, one] for name in stamps for one in maybe_list(stamps[name]) or ()]
 
     def edit(text: str | None) -> str:
         kept = (one for one in json.loads(text or "[]") + new if one[0] > now)
-        return str(json.dumps(sorted(kept, key=itemgetter(0))[-_MOST:]))
+        return str(json.dumps(sorted(kept, key=itemgetter(0))[-_MAX_ENTRIES:]))
 
-    app.store.metadata.edit_value(_KEY, edit, micros(FOR_LONG))
+    app.store.metadata.edit_value(_KEY, edit, micros(LONG_LIFETIME))
 
 
 class Revocations:
-    """A runner's view. A plain job's first run costs it next to nothing."""
+    """A runner's copy of that list. A plain job's first run does not need to read it."""
 
     def __init__(self, app: App) -> None:
         self._app = app
@@ -57,7 +56,7 @@ class Revocations:
         self._stamps: dict[str, list[Any]] = {}
         self._read_at = -_FRESH_FOR
 
-    def cover(self, request: Any, job: ClaimedJob) -> bool:
+    def is_revoked(self, request: Any, job: ClaimedJob) -> bool:
         """Whether the task is revoked or has expired. If so, Celery has been told."""
         is_stale = request.task.acks_late and time.monotonic() > self._read_at + _FRESH_FOR
         shares_id = request.id != job.id
@@ -71,9 +70,8 @@ class Revocations:
     def _read(self) -> None:
         self._read_at = time.monotonic()
         stamps: dict[str, list[Any]] = {}
-        for until, name, value in json.loads(
-            self._app.store.metadata.values([_KEY]).get(_KEY, "[]")
-        ):
+        text = self._app.store.metadata.values([_KEY]).get(_KEY, "[]")
+        for until, name, value in json.loads(text):
             if until > time.time():
                 stamps.setdefault(name, []).append(value)
         self._ids, self._stamps = set(stamps.pop(_BY_ID, ())), stamps

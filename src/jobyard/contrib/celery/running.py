@@ -27,7 +27,7 @@ from jobyard.client import results as job_results
 from jobyard.client.context import JobContext, current
 from jobyard.contrib.celery import internals, messages, results
 from jobyard.contrib.celery.messages import Message
-from jobyard.contrib.celery.revocations import FOR_LONG, Revocations
+from jobyard.contrib.celery.revocations import LONG_LIFETIME, Revocations
 from jobyard.log import log
 from jobyard.model.errors import JobNotFound, Snooze
 from jobyard.model.failures import Failure, decode_errors, failure, failure_of
@@ -53,7 +53,7 @@ class _Run:
         self.task, self.message, self.options = task, message, options
         self.next_message: Message | None = None
         self.is_requeued = self.is_replacing = False
-        self.successors: list[Callable[[], None]] = []
+        self.enqueues_at_end: list[Callable[[], None]] = []
 
     def on_reject(self, _logger: object, _errors: object, requeue: bool) -> None:
         self.is_requeued = requeue
@@ -73,7 +73,7 @@ def takes_over(message: Message, options: dict[str, Any], enqueue: Callable[[], 
     if is_retry and options == run.options and not run.next_message:
         run.next_message = message
     elif is_retry or run.is_replacing:
-        run.successors.append(enqueue)
+        run.enqueues_at_end.append(enqueue)
     return is_retry or run.is_replacing
 
 
@@ -87,7 +87,7 @@ def _replacing(on_replace: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         run.is_replacing = False
 
 
-class TaskRunner:
+class TaskExecutor:
     """Runs the jobs of one Celery task in this process."""
 
     def __init__(self, task: Any, revocations: Revocations) -> None:
@@ -108,7 +108,7 @@ class TaskRunner:
         options = {"queue": job.queue, "priority": job.priority}
         options |= messages.time_limits(*message.headers.get("timelimit") or (None, None))
         request = self._request(run := _Run(task, message, options))
-        if context.through_outage(lambda: self._revocations.cover(request, job)):
+        if context.through_outage(lambda: self._revocations.is_revoked(request, job)):
             raise Decided(State.CANCELLED)
         if signals.task_received.receivers:
             signals.task_received.send(sender=None, request=request)
@@ -128,7 +128,7 @@ class TaskRunner:
             finally:
                 _current.set(None)
             request.on_success((bool(error), value, runtime))
-        for enqueue in run.successors:
+        for enqueue in run.enqueues_at_end:
             context.through_outage(enqueue)
         if run.is_requeued:
             message.properties["delivery_info"]["redelivered"] = True
@@ -171,7 +171,7 @@ class TaskRunner:
         eta = messages.eta_of(self._celery, message)
         delay = max(0, (eta - datetime.now(UTC)).total_seconds()) if eta else 0
         key, text = _retry_key(context.id), messages.encode(message)
-        lifetime = micros(delay + FOR_LONG)
+        lifetime = micros(delay + LONG_LIFETIME)
         context.through_outage(lambda: self._app.store.metadata.set_value(key, text, lifetime))
         return Decided(State.SCHEDULED, error, delay)
 
@@ -204,11 +204,11 @@ def report(id: str | None = None, terminated: bool = False) -> None:
         return
     if job.state is State.RUNNING and job.stop_request:
         raise Snooze(0.1)
-    runner = getattr(context.app.tasks.get(job.task), "runner", None)
-    if runner is None and store.queries.now() < (job.finished_at or 0) + DAY:
+    executor = getattr(context.app.tasks.get(job.task), "executor", None)
+    if executor is None and store.queries.now() < (job.finished_at or 0) + DAY:
         raise Snooze(5)  # A worker with other code may know the task.
-    if runner and job.state in (State.FAILED, State.CANCELLED):
-        runner().report(context, job, terminated)
+    if executor and job.state in (State.FAILED, State.CANCELLED):
+        executor().report(context, job, terminated)
 
 
 def _retry_key(id: str) -> str:

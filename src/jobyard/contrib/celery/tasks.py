@@ -12,7 +12,7 @@ from jobyard.client.context import current
 from jobyard.client.resources import Resource
 from jobyard.contrib.celery import messages
 from jobyard.contrib.celery.revocations import Revocations
-from jobyard.contrib.celery.running import REPORT, REPORTS, TaskRunner, report
+from jobyard.contrib.celery.running import REPORT, REPORTS, TaskExecutor, report
 from jobyard.model.definition import Definition
 from jobyard.model.specs import Spec
 
@@ -23,12 +23,12 @@ class CeleryDefinition(Definition):
     soft_timeout_error = SoftTimeLimitExceeded
 
     def __init__(self, task: Any, revocations: Revocations, process: Resource[None]) -> None:
-        self.runner = cache(partial(TaskRunner, task, revocations))
+        self.executor = cache(partial(TaskExecutor, task, revocations))
 
         def run(args: Any = (), kwargs: Any = None, celery: Any = None) -> Any:
-            """The parameters say what a job may hold. The runner reads them from the job itself."""
+            """The parameters say what a job may hold. The executor reads them from the job."""
             process.get()
-            return self.runner().run(current())
+            return self.executor().run(current())
 
         queue = messages.queue_name(queue_of(task))
         options: dict[str, Any] = {
@@ -41,7 +41,7 @@ class CeleryDefinition(Definition):
         # Celery's own tasks carry a canvas on, which would be lost with them.
         rerun = bool(task.acks_late) or task.name.startswith("celery.")
         super().__init__(run, task.app.jobyard.tasks.codecs, options, name=task.name, rerun=rerun)
-        self.rate = None if task.app.conf.worker_disable_rate_limits else _rate_of(task.rate_limit)
+        self.rate = _rate_of(task.rate_limit) if messages.has_rate_limit(task) else None
         self.route = structs.replace(self.route, has_rate=bool(self.rate))
 
     def decode_call(self, text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -71,7 +71,7 @@ def queue_of(task: Any) -> str:
 
 
 def _rate_of(limit: str | float | None) -> tuple[int, float] | None:
-    """So many starts in so many seconds. The window is about a second, or the gap between two."""
+    """Return the starts per window, and its seconds: about one, or the gap between two starts."""
     if not (per_second := rate(limit)):
         return None
     starts = max(1, round(per_second))

@@ -123,7 +123,7 @@ def _again_if_taken(app: App, job: Job[Any], spec: Spec[Any]) -> None:
 
 def _has_rate_limit(celery_app: Any, name: str) -> bool:
     if task := internals.known_task(celery_app, name):
-        return bool(task.rate_limit) and not celery_app.conf.worker_disable_rate_limits
+        return messages.has_rate_limit(task)
     app = celery_app.jobyard
     if app.enqueuer.lacks_routes(Spec(name)):
         app.enqueuer.learn_routes()
