@@ -29,19 +29,19 @@ _SECRET = re.compile(r"passw|pwd|secret|token|key", re.IGNORECASE)
 
 
 def parser_for(field: Field) -> Parser:
-    """Make a parser that tries a value's everyday spelling, such as `yes`, and then JSON."""
+    """Make a parser that tries a value's plain spelling, such as `yes`, and then JSON."""
     converter, kind = field.converter, _kind_of(field.converter)
-    everyday = next((parse for one, parse in _EVERYDAY if one is kind), str)
+    plain = next((parse for one, parse in _PLAIN_PARSERS if one is kind), str)
     if converter.annotation is Any or (type(converter) is Scalar and kind is str):
         return str
-    needs_no_check = type(converter) is Scalar and everyday is not str
+    needs_no_check = type(converter) is Scalar and plain is not str
 
     def parse(text: str) -> Any:
         reason = ""
-        for read in (everyday, json.decode):
+        for read in (plain, json.decode):
             try:
                 value = read(text)
-                if not (needs_no_check and read is everyday):
+                if not (needs_no_check and read is plain):
                     converter.load(json.encode(value))
                 return value
             except Refusal as refusal:
@@ -123,7 +123,7 @@ def _finite(text: str) -> float:
     return number
 
 
-_EVERYDAY: list[tuple[Any, Callable[[str], Any]]] = [
+_PLAIN_PARSERS: list[tuple[Any, Callable[[str], Any]]] = [
     (int, lambda text: int(text.removesuffix(".0"))),
     (float, _finite),
     (bytes, str.encode),

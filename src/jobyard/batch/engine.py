@@ -99,10 +99,10 @@ class Engine:
     # Submitting
 
     def has_room(self) -> bool:
-        held = self._submitted - self._taken
+        in_flight = self._submitted - self._taken
         if self._submitted_bytes - self._taken_bytes > _WINDOW_BYTES:
-            return held < self._worker.concurrency
-        return held < self.window
+            return in_flight < self._worker.concurrency
+        return in_flight < self.window
 
     def wait_for_room(self) -> None:
         self._wait_until(self.has_room)

@@ -104,10 +104,10 @@ def _parameters_of(signature: Signature) -> list[Field]:
 
 
 def _sole_parameter(signature: Signature) -> Field | None:
-    for first in _parameters_of(signature)[:1]:
-        if first.name == next(iter(signature.parameters)) and {*signature.required} <= {first.name}:
-            return first
-    return None
+    fields = _parameters_of(signature)
+    if not fields or fields[0].name != next(iter(signature.parameters)):
+        return None
+    return None if any(field.is_required for field in fields[1:]) else fields[0]
 
 
 def _record_schema(converter: Converter) -> Schema | None:

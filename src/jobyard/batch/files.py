@@ -73,7 +73,7 @@ class FileRun:
         kind = Output if given.output.is_stream else ResumableOutput
         self.output = kind(given.output, run, stdout)
         self._writing = partial(given.output.explaining, "write")
-        self._told: set[str] = set()
+        self._shown_notes: set[str] = set()
         self._input_error: FileError | None = None
 
     def __enter__(self) -> Self:
@@ -91,16 +91,16 @@ class FileRun:
             stack.callback(self._source.close)
             with self._writing():
                 self.output.open(self._source)
-            self._begin_side_files()
+            self._write_metadata_and_status()
             for report in self._reporters:
-                stack.enter_context(repeating(partial(self._tell, report), REPORT_EVERY))
+                stack.enter_context(repeating(partial(self._report_counts, report), REPORT_EVERY))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _begin_side_files(self) -> None:
+    def _write_metadata_and_status(self) -> None:
         if metadata := self._settings.metadata:
             line = json.encode({**self._settings.meta, "id": self.output.run.id}, order="sorted")
             with metadata.explaining("write"):
@@ -109,13 +109,14 @@ class FileRun:
             with status.explaining("write"):
                 status.write(b"", append=self.output.is_resumed)
 
-    def _tell(self, report: Callable[[Counts], None]) -> None:
+    def _report_counts(self, report: Callable[[Counts], None]) -> None:
         report(self.counts())
 
     def new_notes(self) -> list[str]:
         """Return the notes on how the input is read that the user has not yet been shown."""
-        notes = [note for note in [*self._source.reader.notes.values()] if note not in self._told]
-        self._told.update(notes)
+        notes = [*self._source.reader.notes.values()]  # Another thread may add to them.
+        notes = [note for note in notes if note not in self._shown_notes]
+        self._shown_notes.update(notes)
         return notes
 
     def counts(self) -> Counts:

@@ -133,9 +133,7 @@ def _delimiters(head: list[str], reading: ReadOptions) -> str:
 
 def _rows(head: list[str], start: int, delimiter: str, reading: ReadOptions) -> Iterator[Row]:
     reader = csv_reader(head[start:], delimiter, reading, strict=False)
-    with contextlib.suppress(
-        csv.Error
-    ):  # ReadOptions the data finds it again, and says where it is.
+    with contextlib.suppress(csv.Error):  # `TableReader.rows` reports it later, with its line.
         for cells in reader:
             if (row := Row(start + reader.line_num, [cell.strip() for cell in cells])).filled:
                 yield row

@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -119,8 +120,7 @@ class Location:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         if self.scheme == "s3":
             with self._filesystem.open(self.address, "rb") as remote:
-                while block := remote.read(2**20):
-                    copy.write(block)
+                shutil.copyfileobj(remote, copy, 2**20)
         else:
             # Servers also describe a .gz file by Content-Encoding, so `decompressed` undoes both.
             as_sent = {"auto_decompress": False, "headers": {"Accept-Encoding": "gzip"}}

@@ -13,8 +13,8 @@ from msgspec import json
 
 from jobyard.batch.locations import FileError, Location
 from jobyard.batch.source import Shard
+from jobyard.log import log
 from jobyard.model.errors import ConfigurationError
-from jobyard.worker.logs import log
 
 REPORT_EVERY = 5
 _PUSH_TIMEOUT = 3

@@ -57,9 +57,8 @@ class TableReader(Reader):
         layout, taken = self._layout, {place for place, _ in self._layout.columns}
         if layout.titles:
             self.notes["titles"] = f"skipping the lines above the header on line {layout.skipped}"
-        if ignored := [
-            one for place, one in enumerate(layout.header) if one and place not in taken
-        ]:
+        ignored = [one for place, one in enumerate(layout.header) if one and place not in taken]
+        if ignored:
             self.notes["ignored"] = f"ignoring the columns {', '.join(map(shown, ignored[:12]))}"
         if len(rows := layout.data.rows) > 2 and layout.data.looks_like_header(rows[0]):
             self.notes["units"] = (
