@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
-from jobyard.delivery.spool import STRAY_FIX, Spool
+from jobyard.delivery.spool import OTHER_STORE_FIX, Spool
 from jobyard.delivery.trees import with_absolute_times
 from jobyard.fork import PerProcess
 from jobyard.log import log
@@ -238,8 +238,8 @@ class FallbackEnqueuer:
 
     def _recover(self, recovery: _Recovery) -> None:
         with contextlib.suppress(JobyardError):  # A failed spool is reported where it is used.
-            for strays in self.spool.strays() if self.spool else ():
-                log.warning("in the spool, %s: %s", strays, STRAY_FIX)
+            for other in self.spool.for_other_stores() if self.spool else ():
+                log.warning("in the spool, %s: %s", other, OTHER_STORE_FIX)
         while not recovery.closed.wait(_RECOVERY_INTERVAL):
             try:
                 self._probe_store(recovery)

@@ -45,7 +45,7 @@ _MARK_BEHIND_BROKER = "INSERT OR IGNORE INTO jobyard_spool_behind_broker VALUES 
 _UNMARK_IF_EMPTY = f"""DELETE FROM jobyard_spool_behind_broker
     WHERE namespace IN (?1, ?2) AND NOT EXISTS ({_ANY_WAITING})"""
 
-STRAY_FIX = (
+OTHER_STORE_FIX = (
     "jobyard spool flush --store URL sends them there. If that store now has this URL, "
     "jobyard spool flush --app APP --from OLD_URL"
 )
@@ -89,7 +89,7 @@ class Spool:
         found = ((to.partition(" "), count) for to, count in self._query(_COUNT_OTHERS))
         return [OtherDestination(name, location, count) for (name, _, location), count in found]
 
-    def strays(self) -> list[OtherDestination]:
+    def for_other_stores(self) -> list[OtherDestination]:
         """This namespace's jobs for other stores. If the store has moved, nothing sends them."""
         return [one for one in self.others() if one.namespace == self._namespace]
 
@@ -97,13 +97,13 @@ class Spool:
         # A query would create the file, perhaps with an owner that locks the producers out.
         is_unused = not os.path.exists(self.path) and os.path.isdir(os.path.dirname(self.path))
         try:
-            count, strays = (0, []) if is_unused else (self.count(), self.strays())
+            count, others = (0, []) if is_unused else (self.count(), self.for_other_stores())
         except JobyardError as error:
             fix = "give the spool a file of its own, in a folder that can be written to"
             return [Finding("spool", str(error), fix)]
         fix = "jobyard spool flush --app APP"
         own = Finding("spool", f"{count:,} jobs wait in {self.path}", fix if count else None)
-        return [own, *(Finding("spool", str(one), STRAY_FIX) for one in strays)]
+        return [own, *(Finding("spool", str(one), OTHER_STORE_FIX) for one in others)]
 
     def append(self, trees: Sequence[Tree], behind_broker: bool = False) -> None:
         sql = "INSERT INTO jobyard_spool (namespace, tree) VALUES (?, ?)"
@@ -144,7 +144,7 @@ class Spool:
     def take_over(self, url: str) -> None:
         """Redirect the namespace's jobs that were meant for that URL to this destination."""
         location = redacted(url)
-        if location not in (one.location for one in self.strays()):
+        if location not in (one.location for one in self.for_other_stores()):
             raise ConfigurationError(f"the spool holds no jobs that were meant for {location}")
         sql = "UPDATE jobyard_spool SET namespace = ? WHERE namespace = ?"
         self._write({sql: [(self._destination, f"{self._namespace} {location}")]})

@@ -17,12 +17,12 @@ _BATCH_BYTES = 4 * 2**20
 def with_absolute_times(jobs: Sequence[NewJob], enqueued_at: int) -> list[NewJob]:
     """Turn `delay` and `expires` into instants, so that time in the broker or the spool counts.
 
-    A job that must wait for an earlier step keeps its `delay`, which counts from that step's end.
+    A job that waits for an earlier member keeps its `delay`, which counts from that one's ending.
     """
     if not any(job.template.delay or job.template.expires_in is not None for job in jobs):
         return list(jobs)
     changed = []
-    # This has the kind and the start of each flow that waits for no earlier step.
+    # This has the kind and the start of each flow that waits for no earlier member.
     flows: dict[str | None, tuple[Kind, int]] = {None: (Kind.PARALLEL, enqueued_at)}
     for job in jobs:
         template = job.template

@@ -221,9 +221,9 @@ class Listener:
                     log.warning("holding messages that the store does not take: %s", error)
                 has_failed = True
                 _receive_for(connection, RECONNECT_PAUSE)
-                held = [*batch, *self._inbox, *self._dead_letters]
-                may_requeue = monotonic() > deadline and not any(one.was_requeued for one in held)
-                if may_requeue or self._stopped.is_set():
+                unacked = [*batch, *self._inbox, *self._dead_letters]
+                may_requeue = not any(one.was_requeued for one in unacked)
+                if (may_requeue and monotonic() > deadline) or self._stopped.is_set():
                     raise
 
     def _probe_store(self, connection: BrokerConnection) -> None:

@@ -224,10 +224,8 @@ class Publisher:
                 batch.unconfirmed -= 1
                 batch.progress_at = now
                 if isinstance(answer, Basic.Nack):
-                    text = (
-                        f"the broker {self._topology.location} refused a message: is a queue full?"
-                    )
-                    batch.fail(StoreUnavailable(text))
+                    broker = f"the broker {self._topology.location}"
+                    batch.fail(StoreUnavailable(f"{broker} refused a message: is a queue full?"))
                 elif not batch.unconfirmed:
                     batch.done.set()
 

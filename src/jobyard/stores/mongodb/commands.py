@@ -32,9 +32,9 @@ _FIELDS = {key: field for field, key in KEYS.items()}
 _ONE_REPLY = 1_000_000
 """A batch size at which only the 16 MB of a reply splits an answer."""
 _MANY = 50
-_MOST_VALUES = 5000
+_MAX_VALUES = 5000
 SHORT_VALUE = 500
-"""`_MOST_VALUES` of so many characters, which any id or name is within, fit a command's 16 MB."""
+"""`_MAX_VALUES` of so many characters, which any id or name is within, fit a command's 16 MB."""
 _UNBOUNDED = ("errors", "follow_ups")
 _LONG_TEXT = 2**19
 """Characters, of up to four bytes each."""
@@ -143,8 +143,8 @@ class Commands:
 
 
 def pieces(values: Sequence[Any]) -> Iterator[list[Any]]:
-    for start in range(0, len(values), _MOST_VALUES):
-        yield list(values[start : start + _MOST_VALUES])
+    for start in range(0, len(values), _MAX_VALUES):
+        yield list(values[start : start + _MAX_VALUES])
 
 
 def first(order: Document | None = None, count: int = 1) -> list[Document]:
@@ -160,7 +160,7 @@ def totals(amount: str | int, *keys: str) -> Document:
 
 
 def distinct(key: str) -> Document:
-    """Right after a match on all the earlier fields of an index, it hops from value to value."""
+    """Right after a match on all the earlier fields of an index, it skips from value to value."""
     return {"$group": {"_id": f"${key}"}}
 
 

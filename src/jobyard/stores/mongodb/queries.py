@@ -73,7 +73,7 @@ class MongoQueries(Queries):
         return self._database.read(partial(_stats, queue))
 
     def ready_queues(self) -> list[str]:
-        # `distinct` hops through by_state, without reading the jobs between.
+        # `distinct` skips through by_state, without reading the jobs between.
         return sorted(self._read(lambda run: run.db.jobs.distinct("queue", {"state": State.READY})))
 
     def next_due(self, queues: Sequence[str]) -> int | None:

@@ -465,10 +465,8 @@ class MongoTransaction(Transaction):
         self._run.apply(self._db.entries, writes)
 
     def _delete_entries(self, keys: Sequence[tuple[str, str, str]]) -> None:
-        names, parts = (
-            defaultdict[str, list[str]](list),
-            defaultdict[tuple[str, str], list[str]](list),
-        )
+        names = defaultdict[str, list[str]](list)
+        parts = defaultdict[tuple[str, str], list[str]](list)
         for kind, name, part in keys:
             (parts[kind, name] if part else names[kind]).append(part or name)
         wanted = [{"kind": kind, "name": {"$in": names[kind]}} for kind in names]

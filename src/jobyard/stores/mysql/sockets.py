@@ -1,4 +1,4 @@
-"""Giving PyMySQL a socket whose reads can wait for as long as the server is at work.
+"""Giving PyMySQL a socket whose reads can wait for as long as the server is working.
 
 PyMySQL's own timeout ends the connection, so it cannot be used to ask the server and wait on.
 """

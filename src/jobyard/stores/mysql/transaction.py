@@ -24,7 +24,7 @@ DIALECT = Dialect(
     os.path.dirname(__file__),
     quote="`",
     rewrites=(),
-    # PyMySQL decodes field by field in Python, so a claimed job comes as one, parted by NULs.
+    # PyMySQL decodes field by field in Python, so a claimed job comes as one, separated by NULs.
     claimed_columns="""CONCAT_WS(x'00', seq, id, task, IF(args_size > 0, '', args),
         COALESCE(options, ''), attempts, priority, COALESCE(group_name, ''), COALESCE(notes, ''),
         COALESCE(records, ''),
@@ -32,7 +32,7 @@ DIALECT = Dialect(
         no_prefetch, args_size, due_at)""",
 )
 
-_MOST_CASES = 200
+_MAX_CASES = 200
 """A CASE is searched from its start for each row."""
 
 
@@ -153,7 +153,7 @@ def _unpacked(packed: str) -> tuple[Any, ...]:
 
 
 def _newest_lines(text: str, room: int) -> str:
-    """Recording an error must not fail, so the oldest ones make way."""
+    """Recording an error must not fail, so the oldest ones are dropped."""
     data = text.encode()
     return text if len(data) <= room else data[-room:].partition(b"\n")[2].decode()
 
@@ -164,8 +164,8 @@ def _in_batches(results: Mapping[int, str]) -> Iterator[tuple[list[int], str | d
     if len(distinct := set(results.values())) == 1:  # Most tasks return None.
         yield seqs, distinct.pop()
         return
-    for start in range(0, len(seqs), _MOST_CASES):
-        left = seqs[start : start + _MOST_CASES]
+    for start in range(0, len(seqs), _MAX_CASES):
+        left = seqs[start : start + _MAX_CASES]
         for texts in batches([results[seq] for seq in left]):
             some, left = left[: len(texts)], left[len(texts) :]
             yield some, dict(zip(some, texts, strict=True))
