@@ -18,6 +18,8 @@ from jobyard.server.operations.selection import Selection, size_of
 from jobyard.server.operations.service import Service
 from jobyard.stores.contract import Action, Store
 
+DONE: dict[Action, str] = {"retry": "retried", "cancel": "cancelled", "remove": "removed"}
+
 _BATCH = 250
 _PAGE = 200
 _MOST_READS = 500

@@ -1,11 +1,11 @@
 """Finding jobs by the API's filters, and counting them over time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from jobyard.client.listing import states_of
+from jobyard.client.listing import pages, states_of
 from jobyard.model import names
 from jobyard.model.errors import InvalidJob
 from jobyard.model.records import Page, Query
@@ -60,8 +60,8 @@ def count_jobs(service: Service, query: Counting) -> Buckets:
         start = max(0, (wanted.until or service.store.queries.now()) - _COUNTED_SPAN)
     origin = start if query.since else 0  # Without `since`, days begin at midnight UTC.
     buckets: dict[int, Bucket] = {}
-    for page in pages(service, structs.replace(wanted, since=start), None, READ_AT_ONCE):
-        for record in page.records:
+    for page in pages(service.store, structs.replace(wanted, since=start), READ_AT_ONCE):
+        for record in page:
             at = record.created_at - (record.created_at - origin) % width
             bucket = buckets.get(at) or buckets.setdefault(at, Bucket(to_datetime(at)))
             bucket.total += 1
@@ -69,12 +69,8 @@ def count_jobs(service: Service, query: Counting) -> Buckets:
     return Buckets([buckets[at] for at in sorted(buckets)])
 
 
-def pages(service: Service, query: Query, cursor: int | None, size: int) -> Iterator[Page]:
-    while True:
-        page = service.store.queries.find(query, cursor, size)
-        yield page
-        if (cursor := page.cursor) is None:
-            return
+def read_page(service: Service, query: Query, cursor: int | None, size: int) -> Page:
+    return service.store.queries.find(query, cursor, size)
 
 
 def query_of(filters: Filters) -> Query:

@@ -37,14 +37,8 @@ class Selection(Struct, frozen=True):
         given = {name: asked[name] for name in _FILTERS if asked.get(name)}
         within = whole_number(given, "within")
         named, since = name_filters(given), within and max(0, now - within * SECOND)
-        return cls(
-            given,
-            Query(
-                states=states_of(filter(None, given.get("state", "").split(","))),
-                since=since,
-                **named,
-            ),
-        )
+        states = states_of(filter(None, given.get("state", "").split(",")))
+        return cls(given, Query(states=states, since=since, **named))
 
     def narrowed(self, states: Sequence[State], until: int) -> "Selection | None":
         """Keep only jobs in these states, made before `until`. None if no state is left."""

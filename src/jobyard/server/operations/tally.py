@@ -39,14 +39,14 @@ class Cluster(Struct, array_like=True):
     removable: int = 0
     members: int = 0
     flow: str | None = None
-    """That of the newest member."""
+    """The id of the newest member's flow."""
 
 
 class Tally(Struct):
     clusters: list[Cluster] = []
     counted: int = 0
     flows: int = 0
-    """How many are flows that failed through a member. They are in no cluster, as it is."""
+    """How many are flows that failed through a member. Only that member is in a cluster."""
     others: int = 0
     """How many are of kinds that there was no room for."""
     cursor: int | None = None

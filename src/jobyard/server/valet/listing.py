@@ -8,7 +8,13 @@ from msgspec import Meta, Struct, structs
 from jobyard.model.errors import InvalidJob
 from jobyard.model.states import Kind, State
 from jobyard.server.operations import Service
-from jobyard.server.operations.listing import READ_AT_ONCE, SEARCH_SECONDS, Filters, pages, query_of
+from jobyard.server.operations.listing import (
+    READ_AT_ONCE,
+    SEARCH_SECONDS,
+    Filters,
+    query_of,
+    read_page,
+)
 from jobyard.server.operations.views import Cursor
 from jobyard.server.valet.views import STATUS_OF, JobView, Status, views_of
 
@@ -59,7 +65,8 @@ def _page(service: Service, listing: Listing, kinds: set[Kind]) -> tuple[list[Jo
     views: list[JobView] = []
     size = 0
     deadline = monotonic() + SEARCH_SECONDS
-    for page in pages(service, query, cursor, min(READ_AT_ONCE, listing.limit + 1)):
+    while True:
+        page = read_page(service, query, cursor, min(READ_AT_ONCE, listing.limit + 1))
         records = [record for record in page.records if record.kind in kinds]
         for record, view in zip(records, views_of(service, records), strict=True):
             if status and view.status is not status:
@@ -68,9 +75,10 @@ def _page(service: Service, listing: Listing, kinds: set[Kind]) -> tuple[list[Jo
                 return views, str(cursor)
             views.append(view)
             cursor, size = record.seq, size + len(record.args) + len(record.errors or "")
-        if query.text and page.cursor is not None and monotonic() > deadline:
-            return views, str(page.cursor)
-    return views, None
+        if (cursor := page.cursor) is None:
+            return views, None
+        if query.text and monotonic() > deadline:
+            return views, str(cursor)
 
 
 def _status(word: str) -> Status | None:

@@ -81,19 +81,19 @@ async def create_job(service: Service, body: JobRequest, headers: Envelope) -> J
 
 async def create_pipeline(service: Service, body: PipelineRequest, headers: Envelope) -> JobView:
     """Create a pipeline by valet's rules: two jobs or more, each with a name."""
-    steps, tasks = [], service.app.tasks
+    members, tasks = [], service.app.tasks
     for job in body.jobs or ():
         _require(None, name=job.label, task_name=job.task_name or _is_flow(job))
         sees_previous = bool(job.use_previous_results)
-        steps.append(structs.replace(job, run_at=None, use_previous_results=sees_previous))
+        members.append(structs.replace(job, run_at=None, use_previous_results=sees_previous))
         if not _is_flow(job) and job.task_name not in tasks:
             # valet's clients know this error by its first words, so it must have no prefix.
             to_spec(JobRequest(task_name=job.task_name, queue=job.queue or body.queue), tasks)
-    _require(body.run_at, name=body.label, jobs=steps)
-    if len(steps) < 2:
+    _require(body.run_at, name=body.label, jobs=members)
+    if len(members) < 2:
         raise InvalidJob("jobs: a pipeline should have at least 2 jobs")
     try:
-        return await _create(service, structs.replace(body, jobs=None, pipeline=steps), headers)
+        return await _create(service, structs.replace(body, jobs=None, pipeline=members), headers)
     except InvalidJob as error:
         if str(error).startswith("pipeline["):  # The caller sent that list as `jobs`.
             raise type(error)(str(error).replace("pipeline", "jobs", 1)) from None

@@ -83,7 +83,7 @@ def _planned_view(service: Service, planned: list[NewJob]) -> JobView:
     view = _view(service, root)
     if root.is_flow:
         view.jobs = [_view(service, structs.replace(row, state=State.BLOCKED)) for row in members]
-        _link_steps(service, members, view.jobs, [root])
+        _link_members(service, members, view.jobs, [root])
     return view
 
 
@@ -91,7 +91,7 @@ def views_of(service: Service, records: list[StoredJob]) -> list[JobView]:
     started = [structs.replace(one, started_at=jobs.start_of(service, one)) for one in records]
     views = [_view(service, record) for record in started]
     parents = jobs.read_jobs(service, {record.parent for record in records if record.parent})
-    _link_steps(service, records, views, parents)
+    _link_members(service, records, views, parents)
     for view in views:
         if view.run_at:
             view.run_at = view.run_at.astimezone(UTC)
@@ -119,10 +119,10 @@ def _run_at(record: StoredJob) -> datetime | None:
     return None
 
 
-def _link_steps(
+def _link_members(
     service: Service, records: list[StoredJob], views: list[JobView], parents: list[StoredJob]
 ) -> None:
-    """Give each step the ids of its pipeline and its next step, which is usually in `records`."""
+    """Give each member the ids of its pipeline and the next member, usually from `records`."""
     pipelines = {flow.id: flow for flow in parents if flow.kind is Kind.PIPELINE}
     ids = {(record.parent, record.position): record.id for record in records}
     for record, view in zip(records, views, strict=True):
@@ -132,5 +132,5 @@ def _link_steps(
                 view.run_at = _run_at(flow)
             if after < flow.size:
                 view.next_job_id = ids.get((flow.id, after)) or next(
-                    (step.id for step in jobs.some_members(service, flow, after, 1)), None
+                    (one.id for one in jobs.some_members(service, flow, after, 1)), None
                 )

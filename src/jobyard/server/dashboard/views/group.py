@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jobyard.client import groups
+from jobyard.client.groups import resume
 from jobyard.client.queue import Group
 from jobyard.client.reasons import Reason, reasons_given
 from jobyard.model.names import key
@@ -11,7 +11,7 @@ from jobyard.server.dashboard.context import Reply, RequestContext
 from jobyard.server.dashboard.formats import group_rate
 from jobyard.server.dashboard.rows import JobRow, row_of
 from jobyard.server.dashboard.views.queues import known_queue
-from jobyard.server.operations import queues
+from jobyard.server.operations import groups, queues
 from jobyard.server.operations.paging import NamePaging
 
 _GROUPS_SHOWN = 50
@@ -24,15 +24,15 @@ def listing(context: RequestContext) -> Reply:
     busy = [stats.name for stats in queues.all_stats(service) if stats.unfinished]
     if chosen is None:
         first, names = NamePaging(limit=1), busy[:_MOST_QUEUES]
-        chosen = next((q for q in names if queues.list_groups(service, q, first).groups), "default")
+        chosen = next((q for q in names if groups.list_groups(service, q, first).groups), "default")
     elif chosen not in busy:
         known_queue(context, chosen)
     after, text = (key(name, context.query.get(name, ""), shortest=0) for name in ("after", "text"))
     paging = NamePaging(after, _GROUPS_SHOWN)
     if text:
-        found = queues.search_groups(service, chosen, text, paging)
+        found = groups.search_groups(service, chosen, text, paging)
     else:
-        found = queues.list_groups(service, chosen, paging)
+        found = groups.list_groups(service, chosen, paging)
     return context.render(
         "groups",
         queues=sorted({*busy, chosen}),
@@ -57,7 +57,7 @@ def _holders(
 ) -> dict[str, list[tuple[JobRow, list[Reason]]]]:
     """By group: some jobs that have its slots, and why each is not running."""
     names, workers = [group.name for group in shown], context.app.workers()
-    found = context.service.store.queries.holders(queue.name, names, _HOLDERS_SHOWN)
+    found = groups.slot_holders(context.service, queue.name, names, _HOLDERS_SHOWN)
     return {
         one.name: [
             (row_of(job), reasons_given(job, queue, workers, one))
@@ -76,7 +76,7 @@ def pause(context: RequestContext) -> Reply:
         if group.stats().paused:
             report = f"Nothing changed: {name} was already paused."
         group.pause()
-    elif stops := groups.resume(group):
+    elif stops := resume(group):
         context.service.dispatcher.wake()
         report = f"Resumed {name}{', and ended its hold' if 'held' in stops else ''}."
     else:
