@@ -120,7 +120,7 @@ def test_a_flow_resumes_from_its_tree_under_a_path_prefix(page, local_app):
         page.get_by_role("link", name="Jobs", exact=True).click()
         page.get_by_role("link", name="pipeline").click()
         link(page, "Resume here…").click()
-        expect(page.get_by_text("failed and cancelled steps run too")).to_be_visible()
+        expect(page.get_by_text("failed and cancelled members run too")).to_be_visible()
         button(page, "Retry 1 job").click()
         expect(page.locator(".node .state")).to_have_text(
             ["blocked", "completed", "ready", "blocked"]

@@ -127,7 +127,7 @@ def test_cancelling_a_member_asks_and_tells_of_its_flow(page, address, local_app
     first = flow.children()[0]
     sign_in(page, f"{address}/ui/job?id={first.id}")
     link(page, "Cancel…").click()
-    expect(page.locator(".consequences")).to_contain_text("a pipeline cancels its later steps")
+    expect(page.locator(".consequences")).to_contain_text("a pipeline cancels its later members")
     expect(page.locator(".consequences")).to_contain_text("on_failure) of the flow")
     assert first.info().state is State.READY
     button(page, "Cancel 1 job").click()

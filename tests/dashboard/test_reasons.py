@@ -68,7 +68,7 @@ def test_each_wait_of_a_job_itself_is_named(drive):
         "second": "it waits for its turn in its flow",
         "signal": "it waits",
         "retry": "it waits to try again",
-        "new": f"it was handed back by a worker that {outcomes.unknown_reason('new')}, and waits",
+        "new": f"it was deferred by a worker that {outcomes.unknown_reason('new')}, and waits",
         "successor": "it waits for the end of the earlier job with its unique key",
     }.items():
         assert why(drive, name) == [text]

@@ -13,7 +13,7 @@ from jobyard.server.operations.about import schema_of
 Schema = dict[str, Any]
 
 _DEEPEST = 3
-"""A type may hold itself."""
+"""The depth is bounded, since a type may hold itself."""
 _BLANKS = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
 
 

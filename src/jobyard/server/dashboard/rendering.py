@@ -46,6 +46,7 @@ TEMPLATES = Environment(
 TEMPLATES.globals |= {
     "SECTIONS": SECTIONS,
     "STATES": list(State),
+    "COUNTED_STATES": ("ready", "running", "scheduled", "blocked", "failed", "completed"),
     "asset_version": f"{zlib.crc32(b''.join(ASSETS[name][0] for name in sorted(ASSETS))):x}",
 }
 TEMPLATES.filters |= {

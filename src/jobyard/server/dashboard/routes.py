@@ -20,7 +20,7 @@ from jobyard.server.dashboard.views import (
     group,
     job,
     jobs,
-    lost,
+    no_page,
     queues,
     schedules,
     sign_in,
@@ -102,12 +102,12 @@ def dashboard_router(service: Service, access: Access) -> Router:
     async def elsewhere(request: Request[Any, Any, Any]) -> Response[Any]:
         if request.method != "GET" or "text/html" not in request.headers.get("accept", ""):
             raise NotFoundException  # A program gets the API's error.
-        return await answer(request, READ, lost.no_page)
+        return await answer(request, READ, no_page.not_found)
 
     pages = {path for method, path, *_ in ROUTES if method == "GET"}
     handlers = [handler(*entry) for entry in ROUTES]
     handlers += [
-        handler("GET", path, READ, lost.go_back) for _, path, *_ in ROUTES if path not in pages
+        handler("GET", path, READ, no_page.go_back) for _, path, *_ in ROUTES if path not in pages
     ]
     return Router("/", route_handlers=[*handlers, elsewhere, *map(_asset, ASSETS)])
 

@@ -49,7 +49,7 @@ def failed_in_step(job: StoredJob) -> bool:
 
 
 def failed_step(job: StoredJob, steps: list[StepInfo]) -> StepInfo | None:
-    """The step whose error failed the job. Later ones may have made up for it."""
+    """The step whose error failed the job. Later steps may have compensated for it."""
     if failed_in_step(job) and (error := last_error(job)):
         for step in reversed(steps):
             if step.error:

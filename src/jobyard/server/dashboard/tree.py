@@ -30,7 +30,7 @@ class Node:
     """The flows that hold it, nearest first."""
     members: list["Node"] = field(default_factory=list)
     counts: dict[tuple[State, ...], int] = field(default_factory=dict)
-    """How many members are in each set of states, if there are too many to take in."""
+    """How many members are in each set of states, if there are too many to list."""
 
     @property
     def hidden(self) -> int:
@@ -51,16 +51,17 @@ def tree_around(service: Service, record: StoredJob) -> Node:
         node = unopened.popleft()
         flow = node.row.job
         members = _members(service, flow)
-        if step := on_path.get(flow.id):
-            members[step.position] = step
+        if next_on_path := on_path.get(flow.id):
+            members[next_on_path.position] = next_on_path
         above = [flow, *node.above]
         node.members = [Node(row_of(members[position]), above) for position in sorted(members)]
         node.counts = _counts(service, flow) if flow.size > _FIRST_MEMBERS else {}
         opened += 1
         flows = [member for member in node.members if member.row.job.size]
-        for member in sorted(flows, key=lambda one: step is not None and one.row.job.id == step.id):
+        next_id = next_on_path.id if next_on_path else None
+        for member in sorted(flows, key=lambda one: one.row.job.id == next_id):
             job = member.row.job
-            is_urgent = job.state is State.FAILED or (step is not None and job.id == step.id)
+            is_urgent = job.state is State.FAILED or job.id == next_id
             (unopened.appendleft if is_urgent else unopened.append)(member)
     return root
 

@@ -7,11 +7,10 @@ from jobyard.server.dashboard.context import Reply, RequestContext
 from jobyard.server.dashboard.formats import counted, json_preview
 from jobyard.server.dashboard.steps import failed_in_step
 from jobyard.server.operations import jobs
-from jobyard.server.operations.bulk import Choice, Effect, action_named
+from jobyard.server.operations.bulk import DONE, Choice, Effect, action_named
 from jobyard.server.operations.confirmation import Confirmation
 from jobyard.server.operations.selection import Selection
 
-_DONE = {"retry": "Retried", "cancel": "Cancelled", "remove": "Removed"}
 WHY_NOT = {
     ("retry", Verdict.WRONG_STATE): "not failed or cancelled",
     ("retry", Verdict.CONFLICT): "its unique key is held, or its flow or caller has moved on",
@@ -67,7 +66,7 @@ def _ask(context: RequestContext, confirmation: Confirmation, back: str) -> Repl
 
 
 def _replays_a_failure(context: RequestContext, confirmation: Confirmation) -> bool:
-    """It looks only at the listed jobs, and only once they have all been counted."""
+    """Whether a listed job failed in a step. This is checked only once counting has ended."""
     if confirmation.choice.action != "retry" or confirmation.can_count_more:
         return False
     listed = jobs.read_jobs(context.service, [job.id for job in confirmation.listed])
@@ -91,7 +90,7 @@ def _skipped(confirmation: Confirmation) -> list[str]:
 
 def _report(confirmation: Confirmation) -> str:
     done = confirmation.done
-    sentences = [f"{_DONE[confirmation.choice.action]} {_jobs(done)}."]
+    sentences = [f"{DONE[confirmation.choice.action].capitalize()} {_jobs(done)}."]
     if done.running:
         sentences.append(f"{counted(done.running, 'running job')} may take a moment to stop.")
     if confirmation.changed:

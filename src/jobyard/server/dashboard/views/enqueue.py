@@ -21,7 +21,7 @@ def form(context: RequestContext) -> Reply:
 def submit(context: RequestContext) -> Reply:
     try:
         spec = _spec(context)
-        if problem := _doubt_about_queue(context):
+        if problem := _why_queue_is_unknown(context):
             return _page(context, 400, problem, new_queue=_typed_queue(context))
         job = creating.enqueue(context.service, spec)
     except JobyardError as error:
@@ -72,7 +72,7 @@ def _typed_queue(context: RequestContext) -> str:
     return context.form.get("queue", "").strip()
 
 
-def _doubt_about_queue(context: RequestContext) -> str | None:
+def _why_queue_is_unknown(context: RequestContext) -> str | None:
     queue = _typed_queue(context)
     if queue and queue != context.form.get("new_queue"):
         with contextlib.suppress(StoreUnavailable):  # The spool may still take the job.

@@ -13,11 +13,7 @@ from jobyard.model.states import State
 from jobyard.model.values.text import plain_json
 from jobyard.server.dashboard.context import Reply, RequestContext
 from jobyard.server.dashboard.formats import LONGEST_JSON, json_text
-from jobyard.server.dashboard.steps import (
-    StepPage,
-    failed_step,
-    index_of,
-)
+from jobyard.server.dashboard.steps import StepPage, failed_step, index_of
 from jobyard.server.dashboard.timeline import timeline
 from jobyard.server.dashboard.tree import tree_around
 from jobyard.server.operations import jobs, steps

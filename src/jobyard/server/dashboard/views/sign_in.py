@@ -17,7 +17,7 @@ def form(context: RequestContext, problem: str = "") -> Reply:
 
 
 def sign_in(context: RequestContext) -> Reply:
-    """It needs no form key: the token is a secret too, and another tab may have a newer cookie."""
+    """No form key is needed: the token is secret too, and another tab may have a newer cookie."""
     permission = context.access.permission(context.form.get("token"))
     if permission is Permission.NONE:
         return form(context, "That is not this service's token.")

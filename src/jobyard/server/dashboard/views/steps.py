@@ -38,7 +38,7 @@ def _send(context: RequestContext) -> str:
     verdict = steps.send(context.service, job.id, topic, value, id)
     after = next(iter(jobs.read_jobs(context.service, [job.id])), None)
     if not verdict:
-        raise Conflict(f"{_why_deaf(after)}, so it takes no signals")
+        raise Conflict(f"{_why_no_signal(after)}, so it takes no signals")
     before = summary_of(job.records)
     if after and summary_of(after.records).sent == before.sent:
         return f"The signal on {topic!r} had been sent already, and was not sent again."
@@ -53,7 +53,7 @@ def _value(text: str) -> Any:
         raise InvalidJob(f'the value must be JSON, with text in "quotes": {error}') from None
 
 
-def _why_deaf(job: StoredJob | None) -> str:
+def _why_no_signal(job: StoredJob | None) -> str:
     if job and job.cancelling:
         return "the job is being cancelled"
     if job and not job.state.final and job.is_flow:
@@ -88,5 +88,5 @@ def restart(context: RequestContext) -> Reply:
 
 
 def _ending(job: StoredJob) -> str:
-    """It changes if the job is retried or replaced, and so whenever its steps could."""
+    """A value that changes if the job is retried or replaced, and so whenever its steps could."""
     return f"{job.seq}:{job.finished_at}"

@@ -1,4 +1,4 @@
-"""Addresses that are no page."""
+"""Addresses that have no page."""
 
 from jobyard.model.names import suggestion
 from jobyard.server.dashboard.context import Reply, RequestContext
@@ -11,7 +11,7 @@ def go_back(context: RequestContext) -> Reply:
     return context.redirect(context.back)
 
 
-def no_page(context: RequestContext) -> Reply:
+def not_found(context: RequestContext) -> Reply:
     if context.page in ("", "overview"):
         return context.redirect(context.url())
     if context.page in SECTIONS:
