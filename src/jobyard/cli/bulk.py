@@ -15,12 +15,11 @@ from jobyard.model.errors import InvalidJob
 from jobyard.model.records import Query
 from jobyard.model.states import State
 from jobyard.server.operations import Service
-from jobyard.server.operations.bulk import Choice, Effect
+from jobyard.server.operations.bulk import DONE, Choice, Effect
 from jobyard.server.operations.confirmation import Confirmation
 from jobyard.server.operations.listing import name_filters
 from jobyard.stores.contract import Action
 
-DONE = {"retry": "retried", "cancel": "cancelled", "remove": "removed"}
 _Name = Annotated[str | None, FLAG_ONLY]
 
 Yes = Annotated[bool, Parameter(alias="-y", help="With filters: do not ask first."), FLAG_ONLY]
@@ -58,14 +57,14 @@ NO_FILTERS = JobFilters()
 def act_on_matches(
     app: App, action: Action, filters: JobFilters, *, yes: bool, as_json: bool
 ) -> int:
-    """It acts only on jobs that it has counted, and that are still as they were then."""
+    """Count the matching jobs, ask, and act on those that are still as they were counted."""
     service = Service(app)
     given = filters.names | {"state": ",".join(filters.state or ())}
     parts = list(_counted(service, Choice(action, app.store.queries.now(), given)))
     counted, done = Effect(), Effect()
     for part in parts:
         counted.add(part.counted)
-    if counted.jobs and not (yes or _agrees(f"{action.capitalize()} {_described(counted)}?")):
+    if counted.jobs and not (yes or _is_confirmed(f"{action.capitalize()} {_described(counted)}?")):
         print_note("nothing was changed")
         return 1
     for part in parts:
@@ -84,7 +83,7 @@ def act_on_matches(
 
 
 def _counted(service: Service, choice: Choice) -> Iterator[Confirmation]:
-    """One confirmation holds only so many jobs."""
+    """Count into several confirmations, since each holds a bounded number of jobs."""
     cursor: int | None = 0
     while cursor is not None:
         part = Confirmation(choice, cursor=cursor)
@@ -102,7 +101,7 @@ def _described(effect: Effect) -> str:
     return f"{effect.jobs:,} job{'s' * (effect.jobs != 1)}" + (more and f" ({more})")
 
 
-def _agrees(question: str) -> bool:
+def _is_confirmed(question: str) -> bool:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if not (answer := sys.stdin.readline()):
         print(file=sys.stderr)

@@ -16,6 +16,7 @@ from jobyard.model.specs import Spec
 
 Rows = Annotated[int, Parameter(alias="-n", validator=validators.Number(gte=0, lte=sys.maxsize))]
 After = Annotated[str | None, Parameter(help="List those whose names follow this."), FLAG_ONLY]
+Name = Annotated[str, FLAG_ONLY]
 Params = Annotated[str, Parameter(name="JSON"), FLAG_ONLY]
 # A limit is text, so that it can be "off". A worker's $JOBYARD_CONCURRENCY must not become one.
 Limit = Annotated[str, Parameter(metavar="N"), FLAG_ONLY]
@@ -56,7 +57,7 @@ class JobFlags:
     debounce: Annotated[float | None, FLAG_ONLY] = None
     """Seconds to wait for another enqueue with this --unique key, whose arguments win."""
     max_wait: Annotated[float | None, FLAG_ONLY] = None
-    """Seconds after the first enqueue beyond which --debounce puts it off no more."""
+    """Seconds after the first enqueue at which --debounce stops delaying the job."""
     soft_timeout: Limit = ""
     """Seconds after which SoftTimeout is raised in the job, or "off"."""
     label: str | None = None

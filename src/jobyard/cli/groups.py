@@ -4,7 +4,7 @@ from typing import Annotated
 
 import cyclopts
 
-from jobyard.cli.flags import After, Limit, Rows, limits_of
+from jobyard.cli.flags import After, Limit, Name, Rows, limits_of
 from jobyard.cli.output import AsJson, print_json, print_listing, print_more, print_table, text_of
 from jobyard.cli.target import DEFAULT_TARGET, FLAG_ONLY, Target
 from jobyard.client.groups import resume as resume_group
@@ -16,12 +16,10 @@ from jobyard.model.records import GroupStats
 
 groups = cyclopts.App(name="groups")
 
-_Name = Annotated[str, FLAG_ONLY]
-
 
 @groups.command(name="list")
 def list_groups(
-    queue: _Name,
+    queue: Name,
     /,
     *,
     after: After = None,
@@ -52,7 +50,7 @@ def _settings(stats: GroupStats) -> list[str]:
 
 @groups.command
 def show(
-    queue: _Name, name: _Name, /, *, as_json: AsJson = False, target: Target = DEFAULT_TARGET
+    queue: Name, name: Name, /, *, as_json: AsJson = False, target: Target = DEFAULT_TARGET
 ) -> None:
     """Show one group's counts, and the pause, hold and rate that are in force."""
     stats = target.app_for_reading().queue(queue).group(name).stats()
@@ -63,7 +61,7 @@ def show(
 
 
 @groups.command
-def pause(queue: _Name, name: _Name, /, *, target: Target = DEFAULT_TARGET) -> None:
+def pause(queue: Name, name: Name, /, *, target: Target = DEFAULT_TARGET) -> None:
     """Start no more of a group's jobs, on any worker."""
     group = target.for_setting().queue(queue).group(name)
     group.pause()
@@ -71,7 +69,7 @@ def pause(queue: _Name, name: _Name, /, *, target: Target = DEFAULT_TARGET) -> N
 
 
 @groups.command
-def resume(queue: _Name, name: _Name, /, *, target: Target = DEFAULT_TARGET) -> None:
+def resume(queue: Name, name: Name, /, *, target: Target = DEFAULT_TARGET) -> None:
     """End a group's pause, and any hold that a job has put on it."""
     group = target.for_changing().queue(queue).group(name)
     outcome = "is resumed" if resume_group(group) else "was not paused or held"
@@ -80,8 +78,8 @@ def resume(queue: _Name, name: _Name, /, *, target: Target = DEFAULT_TARGET) -> 
 
 @groups.command
 def limit(
-    queue: _Name,
-    name: _Name,
+    queue: Name,
+    name: Name,
     /,
     *,
     rate: Limit = "",
@@ -109,7 +107,7 @@ def limit(
 
 
 def _report(group: Group) -> None:
-    """Any name can be set up ahead of its jobs, so only their absence shows a mistyped one."""
+    """Print its settings, and say if it has no jobs, which may mean a mistyped name."""
     stats = group.stats()
     idle = "" if stats.in_flight or stats.waiting else " (it has no jobs in flight or waiting)"
     settings = ", ".join(_settings(stats)) or "no rate"

@@ -2,30 +2,27 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 import cyclopts
 from cyclopts import Parameter
-from msgspec import json, to_builtins
+from msgspec import json
 
-from jobyard.cli.bulk import DONE, NO_FILTERS, JobFilters, Yes, act_on_matches
+from jobyard.cli.bulk import NO_FILTERS, JobFilters, Yes, act_on_matches
+from jobyard.cli.details import print_job
 from jobyard.cli.flags import Rows
 from jobyard.cli.output import AsJson, print_json, print_listing, print_note, print_table, text_of
-from jobyard.cli.steps import print_signals, print_steps
 from jobyard.cli.target import DEFAULT_TARGET, FLAG_ONLY, Target
 from jobyard.client import listing, results
 from jobyard.client.control import control
 from jobyard.client.logs import logs_of
-from jobyard.client.reasons import why_not_running
-from jobyard.client.steps import signals_of, steps_of
 from jobyard.model.errors import InvalidJob, JobNotFound
-from jobyard.model.fields import StoredJob
-from jobyard.model.info import JobInfo, info_of
-from jobyard.model.states import Kind, State, Verdict
-from jobyard.model.values.text import CODEC_ERRORS, plain_json
-from jobyard.stores.contract import Action, Store
+from jobyard.model.info import JobInfo
+from jobyard.model.states import State, Verdict
+from jobyard.model.values.text import CODEC_ERRORS
+from jobyard.server.operations.bulk import DONE
+from jobyard.stores.contract import Action
 
 jobs = cyclopts.App(name="jobs")
 
@@ -33,8 +30,6 @@ Ids = Annotated[list[str], Parameter(name="ID"), FLAG_ONLY]
 _AnyIds = Annotated[list[str] | None, Parameter(name="ID"), FLAG_ONLY]
 _Value = Annotated[str, Parameter(allow_leading_hyphen=True), FLAG_ONLY]
 
-_MEMBERS_SHOWN = 50
-_LEVELS_SHOWN = 30
 _REFUSALS = {
     Verdict.NOT_FOUND: "no such job",
     Verdict.WRONG_STATE: "its state does not allow that",
@@ -70,56 +65,7 @@ def _note(job: JobInfo) -> str:
 def show(id: str, /, *, as_json: AsJson = False, target: Target = DEFAULT_TARGET) -> None:
     """Show one job with its errors, steps and unread signals, and a flow as a tree."""
     store = target.for_reading()
-    record = results.fetch(store, id)
-    job, result = info_of(record), results.result_json(store, record)
-    steps, signals = steps_of(store, record), signals_of(store, record)
-    awaited = steps[-1] if steps and record.is_waiting else None
-    reasons = why_not_running(store, record)
-    if as_json:
-        children = [member.id for member in results.members(store, record)]
-        more = {"result": json.decode(result), "children": children}
-        more |= {"steps": steps, "waits_in": awaited, "signals": signals, "reasons": reasons}
-        print_json(to_builtins(job) | more)
-        return
-    fields: dict[str, Any] = {name: getattr(job, name) for name in job.__struct_fields__}
-    fields |= {"params": plain_json(record.args), "errors": None}
-    if progress := job.progress:
-        count = " of ".join(str(n) for n in progress[:2] if n is not None)
-        fields["progress"] = f"{count}: {progress.message}" if progress.message else count
-    fields["result"] = result if job.state is State.COMPLETED else None
-    print_table([name, value] for name, value in fields.items() if value)
-    for reason in reasons:
-        until = f", until {text_of(reason.until)}" if reason.until else ""
-        other = f" ({reason.job})" if reason.job else ""
-        print(text_of(f"Not running: {reason.text}{other}{until}"))
-    for number, error in enumerate(job.errors, 1):
-        print(f"\nError {number}, {text_of(error.at)}: {text_of(f'{error.type}: {error.message}')}")
-        for line in error.traceback.rstrip().split("\n"):
-            print(f"  {text_of(line)}".rstrip())
-    print_steps(steps, awaited)
-    print_signals(signals)
-    if record.size:
-        print(f"\n{_node(record)}", *_tree(store, record, ""), sep="\n")
-
-
-def _node(record: StoredJob) -> str:
-    return text_of(f"{record.task}  {record.state}  {record.id}")
-
-
-def _tree(store: Store, flow: StoredJob, indent: str) -> Iterator[str]:
-    """Draw a flow's members. A wide flow shows its first ones, and as many again that failed."""
-    shown: list[StoredJob] = []
-    for member in results.members(store, flow) if len(indent) < 4 * _LEVELS_SHOWN else ():
-        room = _MEMBERS_SHOWN * (2 if member.state is State.FAILED else 1)
-        is_awaited = flow.kind is Kind.CALLER and member.position == flow.first_member
-        if len(shown) < room or is_awaited:
-            shown.append(member)
-    for member in shown:
-        last = member is shown[-1] and len(shown) == flow.size
-        yield f"{indent}{'└── ' if last else '├── '}{_node(member)}"
-        yield from _tree(store, member, indent + ("    " if last else "│   "))
-    if len(shown) < flow.size:
-        yield f"{indent}└── and {flow.size - len(shown):,} more"
+    print_job(store, results.fetch(store, id), as_json=as_json)
 
 
 @jobs.command

@@ -166,7 +166,7 @@ def _run_and_report(run: FileRun) -> int:
         signals.append(number)
         raise KeyboardInterrupt
 
-    _say(*run.new_notes())
+    _print_notes(*run.new_notes())
     _on_signals(stop)
     freeze_objects()
     with contextlib.ExitStack() as stack:
@@ -183,14 +183,14 @@ def _run_and_report(run: FileRun) -> int:
         except KeyboardInterrupt:
             is_complete = False
     counts = run.counts()
-    _say(*run.new_notes(), _summary(before, counts, time.monotonic() - began))
+    _print_notes(*run.new_notes(), _summary(before, counts, time.monotonic() - began))
     for place, line in enumerate(run.engine.first_failure):
-        _say(f"    {line}" if place else f"the first failure was {line}")
+        _print_notes(f"    {line}" if place else f"the first failure was {line}")
     if not is_complete:
-        _say("stopped early" + "; run the same command to carry on" * run.output.can_resume)
+        _print_notes("stopped early" + "; run the same command to carry on" * run.output.can_resume)
         return 128 + signals[0]
     if counts.failed and run.output.can_resume:
-        _say("add --retry-failed to run the failed items again")
+        _print_notes("add --retry-failed to run the failed items again")
     return 1 if counts.failed else 0
 
 
@@ -208,7 +208,7 @@ def _summary(before: Counts, counts: Counts, seconds: float) -> str:
     )
 
 
-def _say(*lines: str) -> None:
+def _print_notes(*lines: str) -> None:
     for line in lines:
         print(printable(line), file=sys.stderr)
 

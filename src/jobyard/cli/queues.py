@@ -6,7 +6,6 @@ from jobyard.cli.flags import Limit, limits_of
 from jobyard.cli.output import AsJson, print_listing
 from jobyard.cli.target import DEFAULT_TARGET, Target
 from jobyard.model.limits import limit_words
-from jobyard.model.names import queue_name
 from jobyard.model.records import QueueStats
 from jobyard.model.states import State
 
@@ -71,13 +70,10 @@ def limit(
     """
     given = {"concurrency": concurrency, "rate": rate, "per": per, "capacity": capacity}
     values = limits_of(**given, group_rate=group_rate, group_per=group_per)
-    if reset or values:
-        queue = target.for_setting().queue(name)
-        if reset:
-            queue.reset_limits()
-        if values:
-            queue.set_limits(**values)
-        stats = queue.stats()
-    else:
-        (stats,) = target.for_reading().queries.stats(queue_name(name))
-    print(f"{name}: {', '.join(limit_words(stats.limits)) or 'no limits'}")
+    app = target.for_setting() if reset or values else target.app_for_reading()
+    queue = app.queue(name)
+    if reset:
+        queue.reset_limits()
+    if values:
+        queue.set_limits(**values)
+    print(f"{name}: {', '.join(limit_words(queue.stats().limits)) or 'no limits'}")

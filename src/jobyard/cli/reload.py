@@ -15,28 +15,29 @@ _EVERY = 0.5
 def run_and_reload() -> None:
     words = [word for word in sys.orig_argv[1:] if word.partition("=")[0] != "--reload"]
     environment = {name: value for name, value in os.environ.items() if name != "JOBYARD_RELOAD"}
-    leaving = False
+    stopping = False
 
     def start() -> subprocess.Popen[bytes]:
-        # The child has its own session, so that Ctrl-C reaches it only once, through `leave`.
+        # The child has its own session, so that Ctrl-C reaches it only once, through `stop`.
         return subprocess.Popen([sys.executable, *words], env=environment, start_new_session=True)
 
-    def leave(*_: object) -> None:
-        nonlocal leaving
-        leaving = True
+    def stop(*_: object) -> None:
+        nonlocal stopping
+        stopping = True
         child.terminate()
 
     seen, child = _sources(), start()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, leave)
-    while not leaving:  # A child that cannot import the app has said why, and awaits the next edit.
+        signal.signal(number, stop)
+    # A child that cannot import the app has said why, and is started again at the next edit.
+    while not stopping:
         time.sleep(_EVERY)
         if (sources := _sources()) != seen:
             log.info("the code has changed; restarting")
             seen = sources
             child.terminate()
             child.wait()
-            child = child if leaving else start()
+            child = child if stopping else start()
     child.wait()
 
 

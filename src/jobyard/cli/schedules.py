@@ -4,7 +4,7 @@ from typing import Annotated
 
 import cyclopts
 
-from jobyard.cli.flags import DEFAULT_JOB, After, JobFlags, Params, Rows, check_task
+from jobyard.cli.flags import DEFAULT_JOB, After, JobFlags, Name, Params, Rows, check_task
 from jobyard.cli.output import AsJson, print_json, print_listing, print_more, print_table, text_of
 from jobyard.cli.target import DEFAULT_TARGET, FLAG_ONLY, Target
 from jobyard.client.schedules import infos, page
@@ -15,8 +15,6 @@ from jobyard.model.states import Verdict
 from jobyard.stores.contract import Store
 
 schedules = cyclopts.App(name="schedules")
-
-_Name = Annotated[str, FLAG_ONLY]
 
 
 @schedules.default
@@ -48,7 +46,7 @@ def _row(one: ScheduleInfo) -> dict[str, object]:
 
 
 @schedules.command
-def show(name: _Name, /, *, as_json: AsJson = False, target: Target = DEFAULT_TARGET) -> None:
+def show(name: Name, /, *, as_json: AsJson = False, target: Target = DEFAULT_TARGET) -> None:
     """Show one schedule, with the id of its last job."""
     if (one := _find(target.for_reading(), name)) is None:
         raise _not_found(name)
@@ -60,8 +58,8 @@ def show(name: _Name, /, *, as_json: AsJson = False, target: Target = DEFAULT_TA
 
 @schedules.command
 def add(
-    name: _Name,
-    task: _Name,
+    name: Name,
+    task: Name,
     params: Params = "{}",
     /,
     *,
@@ -96,36 +94,36 @@ def add(
     check_task(target, app, spec)
     done = "replaced" if _find(app.store, name) else "added"
     app.add_schedule(name, spec, cron=cron, every=every, tz=tz, catch_up=catch_up)
-    print(f"{text_of(name)} was {done}{_outlook(app.store, name)}.")
+    print(f"{text_of(name)} was {done}{_next_tick_words(app.store, name)}.")
 
 
 @schedules.command
-def remove(name: _Name, /, *, target: Target = DEFAULT_TARGET) -> None:
+def remove(name: Name, /, *, target: Target = DEFAULT_TARGET) -> None:
     """Delete a schedule that was added. Its jobs stay."""
     _check(target.for_changing().remove_schedule(name), name)
     print(f"{text_of(name)} was removed.")
 
 
 @schedules.command
-def pause(name: _Name, /, *, target: Target = DEFAULT_TARGET) -> None:
+def pause(name: Name, /, *, target: Target = DEFAULT_TARGET) -> None:
     """Enqueue nothing at a schedule's ticks."""
     _check(target.for_changing().pause_schedule(name), name)
     print(f"{text_of(name)} is paused.")
 
 
 @schedules.command
-def resume(name: _Name, /, *, target: Target = DEFAULT_TARGET) -> None:
+def resume(name: Name, /, *, target: Target = DEFAULT_TARGET) -> None:
     """Go on with the next tick. Those of the pause are not caught up."""
     app = target.for_changing()
     _check(app.resume_schedule(name), name)
-    print(f"{text_of(name)} is not paused{_outlook(app.store, name)}.")
+    print(f"{text_of(name)} is not paused{_next_tick_words(app.store, name)}.")
 
 
 def _find(store: Store, name: str) -> ScheduleInfo | None:
     return next(iter(infos(store, [names.key("a schedule's name", name)])), None)
 
 
-def _outlook(store: Store, name: str) -> str:
+def _next_tick_words(store: Store, name: str) -> str:
     if (one := _find(store, name)) is None:
         return ""
     return "; it stays paused" if one.paused else f"; its next tick is at {text_of(one.next_at)}"

@@ -15,7 +15,7 @@ from jobyard.stores.migrations import SCHEMA_VERSION
 from jobyard.worker.loading import load_app
 
 FLAG_ONLY = Parameter(allow_config=False, show_env_var=False)
-"""It keeps a flag from being read from its $JOBYARD_ variable."""
+"""This keeps a flag from being read from its $JOBYARD_ variable."""
 
 
 @Parameter(name="*")

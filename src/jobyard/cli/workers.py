@@ -8,9 +8,9 @@ from jobyard.model.info import WorkerInfo
 
 def workers(*, as_json: AsJson = False, target: Target = DEFAULT_TARGET) -> None:
     """List the workers that are running."""
-    print_listing(workers_of(target.for_reading()), as_json, _worker_row, "No workers are running.")
+    print_listing(workers_of(target.for_reading()), as_json, _row, "No workers are running.")
 
 
-def _worker_row(one: WorkerInfo) -> dict[str, object]:
+def _row(one: WorkerInfo) -> dict[str, object]:
     row = {"id": one.id, "host": one.host, "pid": one.pid, "queues": " ".join(one.queues)}
     return dict(row, processes=one.processes, concurrency=one.concurrency, started=one.started_at)
