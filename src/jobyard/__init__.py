@@ -35,7 +35,7 @@ from jobyard.model.specs import Spec, parallel, pipeline
 from jobyard.model.states import State, Verdict
 from jobyard.model.steps import SignalInfo, StepInfo
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "App",

@@ -225,7 +225,7 @@ class App(AppParts):
 
     def task_stats(self, period: Period = "hour") -> list[TaskStats]:
         """The runs of each task that has run in the last hour, day or week, by name."""
-        return task_stats.totals(self.store, period)
+        return task_stats.totals(task_stats.read(self.store, period))
 
     # Steering
 

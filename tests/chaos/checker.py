@@ -30,7 +30,7 @@ class Evidence:
         self.jobs, cursor = {}, None
         while True:
             page = store.queries.find(Query(), cursor, 1000)
-            self.jobs |= {job.id: job for job in page.records}
+            self.jobs |= {job.id: job for job in page.jobs}
             if (cursor := page.cursor) is None:
                 break
         in_order = sorted(self.jobs.values(), key=lambda job: job.position)

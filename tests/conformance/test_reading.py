@@ -61,11 +61,11 @@ def test_every_filter_pages_in_both_directions(yard):
 def test_a_cursor_outlives_its_job_and_newer_ones(yard):
     yard.add(*specs("abcde"))
     page = yard.store.queries.find(Query(), None, 2)
-    assert names(page.records) == ["e", "d"]
+    assert names(page.jobs) == ["e", "d"]
     yard.add(Spec("f"))
     yard.remove("d", "c")
 
-    assert names(yard.store.queries.find(Query(), page.cursor, 2).records) == ["b", "a"]
+    assert names(yard.store.queries.find(Query(), page.cursor, 2).jobs) == ["b", "a"]
 
 
 def test_stats_list_the_queues_that_have_jobs_or_settings(yard):
@@ -184,8 +184,8 @@ def test_a_read_without_arguments_differs_in_nothing_else(yard):
 def test_a_page_of_large_jobs_is_cut_short(yard):
     yard.add(*(Spec(f"t{n}", {"text": "x" * 950_000}) for n in range(20)))
     page = yard.store.queries.find(Query(), None, 100)
-    assert len(page.records) < 20
-    assert len(page.records + yard.store.queries.find(Query(), page.cursor, 100).records) == 20
+    assert len(page.jobs) < 20
+    assert len(page.jobs + yard.store.queries.find(Query(), page.cursor, 100).jobs) == 20
 
 
 def test_a_tasks_jobs_are_listed_in_any_state_behind_many_that_do_not_match(yard, monkeypatch):

@@ -67,7 +67,7 @@ def jobs(yard, n):
     transitions, queries = yard.store.transitions, yard.store.queries
     ids = yard("add", yard.add, *(Spec("t", {"n": i}) for i in range(n)))
     assert len(yard("get", queries.get, ids)) == len(yard("states", queries.states, ids)) == n
-    assert len(yard("find", queries.find, Query(states=[State.READY]), None, n + 1).records) == n
+    assert len(yard("find", queries.find, Query(states=[State.READY]), None, n + 1).jobs) == n
     first = yard.claims("claim", n)
     yard("heartbeat", transitions.heartbeat, first, LEASE, {job.seq: "{}" for job in first})
     yard("back off", yard.settle, *map(backing_off, first))
@@ -177,7 +177,7 @@ def queues(yard, n):
     names, queries = [f"q{i}" for i in range(n)], yard.store.queries
     yard("add", yard.add, *(Spec("t", queue=name) for name in names))
     assert len(yard("ready queues", queries.ready_queues)) == len(yard("stats", queries.stats)) == n
-    assert len(yard("find", queries.find, Query(states=[State.READY]), None, 5).records) == 5
+    assert len(yard("find", queries.find, Query(states=[State.READY]), None, 5).jobs) == 5
     claimed = yard.claims("claim", n, names)
     yard("abandon", yard.store.transitions.abandon, new_token())
     yard.completes("complete", claimed)

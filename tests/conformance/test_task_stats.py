@@ -8,7 +8,7 @@ import pytest
 from jobyard.client import task_stats
 from jobyard.model.run_stats import Histogram
 from jobyard.model.times import DAY, MINUTE, SECOND
-from jobyard.stores.metadata import EntryKind
+from jobyard.stores.entries import EntryKind
 from tests.support.runs import runs_of
 from tests.support.waiting import wait_until
 

@@ -284,3 +284,21 @@ def test_a_result_without_an_annotation_must_be_plain_json():
     app = App("memory://")
     with app.testing(), pytest.raises(JobFailed, match=r"tuple would come back as list; annotate"):
         app.task(name="pair")(lambda: (1, 2)).enqueue().result()
+
+
+class Shift(NamedTuple):
+    at: dt.datetime
+
+
+class Rota(pydantic.BaseModel):
+    shift: Shift
+
+
+def test_a_zone_is_kept_in_a_named_tuple_inside_a_model(app):
+    @app.task
+    def zone(rota: Rota) -> str:
+        return rota.shift.at.tzinfo.key
+
+    with app.testing():
+        at = dt.datetime(2027, 1, 1, tzinfo=ZoneInfo("Europe/Paris"))
+        assert zone.enqueue(Rota(shift=Shift(at))).result() == "Europe/Paris"

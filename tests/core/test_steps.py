@@ -7,7 +7,9 @@ import datetime as dt
 import functools
 import string
 import uuid
+from collections import deque
 
+import attrs
 import pydantic
 import pytest
 
@@ -303,6 +305,26 @@ def test_a_set_is_gone_through_in_one_order_wherever_it_lies(app):
             return value
 
         return same
+
+    assert run_once(app, body)[0].errors == []
+    assert set(seen) == {string.ascii_lowercase}
+
+
+@attrs.define
+class Tagged:
+    tags: set[str]
+
+
+def test_so_is_a_set_in_an_attrs_class_a_deque_or_another_set(app):
+    letters, seen = set(string.ascii_lowercase), []
+    pairs = {frozenset(pair) for pair in zip("acegikmoqsuwy", "bdfhjlnprtvxz", strict=True)}
+
+    def found() -> tuple[Tagged, deque[set[str]], set[frozenset[str]]]:
+        return Tagged(letters), deque([letters]), pairs
+
+    def body(job):
+        tagged, (queued,), nested = job.step("find", found)
+        seen.extend(["".join(tagged.tags), "".join(queued), "".join(map("".join, nested))])
 
     assert run_once(app, body)[0].errors == []
     assert set(seen) == {string.ascii_lowercase}

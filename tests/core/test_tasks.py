@@ -7,7 +7,16 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from jobyard import App, ConfigurationError, InvalidJob, Limits, Spec, StoreUnavailable, pipeline
+from jobyard import (
+    App,
+    ConfigurationError,
+    InvalidJob,
+    Limits,
+    Spec,
+    StoreUnavailable,
+    parallel,
+    pipeline,
+)
 from jobyard.model.ids import new_id, new_ids
 from jobyard.model.policy import Policy
 from jobyard.stores.urls import redacted
@@ -186,7 +195,7 @@ def test_importing_jobyard_loads_no_driver_or_framework():
 def test_a_missing_extra_is_named_with_its_install_command():
     code = "import sys, jobyard; sys.modules['redis'] = None; jobyard.App('redis://h').queues()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'jobyard[redis]'" in done.stderr
+    assert "pip install '.[redis]'" in done.stderr
 
 
 def test_an_enqueue_by_an_alias_renames_no_other_job():
@@ -199,3 +208,16 @@ def test_an_enqueue_by_an_alias_renames_no_other_job():
     assert [(job.info().task, job.info().queue) for job in jobs] == [
         (name, "own") for name in ("old", "new", "old")
     ]
+
+
+def test_a_soft_timeout_past_the_tasks_timeout_is_refused_on_a_spec_too(app):
+    task = app.task(name="short", timeout=10)(lambda: None)
+    for spec in (task.spec().using(soft_timeout=20), Spec("short", soft_timeout=20)):
+        with pytest.raises(InvalidJob, match="soft_timeout must be shorter"):
+            app.enqueue(spec)
+
+
+def test_schedules_of_one_name_differ_by_their_flows_tolerance(app):
+    app.schedule("both", parallel(Spec("a"), Spec("b")), every=60)
+    with pytest.raises(ConfigurationError, match="two schedules"):
+        app.schedule("both", parallel(Spec("a"), Spec("b"), max_failures=1), every=60)

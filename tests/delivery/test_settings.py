@@ -86,4 +86,4 @@ App("amqp://127.0.0.1:1").enqueue(Spec("task"))
 """
     done = python("-c", script)
     assert done.stdout == "spooled\n"
-    assert "pip install 'jobyard[rabbitmq]'" in done.stderr
+    assert "pip install '.[rabbitmq]'" in done.stderr

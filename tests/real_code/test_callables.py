@@ -93,7 +93,7 @@ CLASHES = {
 @pytest.mark.parametrize("source", CLASHES.values(), ids=CLASHES)
 def test_different_callables_never_share_a_name(project, source):
     project.write(source)
-    assert "give one another with @app.task(name=...)" in project.burst(code=1)
+    assert "rename one with @app.task(name=...)" in project.burst(code=1)
 
 
 def test_a_cell_may_be_run_again_and_its_old_task_then_refuses():

@@ -134,7 +134,7 @@ def test_reading_several_ranges_at_once_reads_only_the_front_of_each(app, store,
         "heads": lambda one: one.lock_groups({queue: ["g99", "wide"] for queue in queues}),
         "lines": lambda one: one.lock_lines(lines, "token"),
         "members": lambda one: one.lock_members(members),
-        "find": lambda _: store.queries.find(ready, 2 * size, 1).records,
+        "find": lambda _: store.queries.find(ready, 2 * size, 1).jobs,
     }
     with backend.client() as client:
         for name, read in reads.items():

@@ -9,7 +9,7 @@ import pytest
 from jobyard import Spec, parallel
 from jobyard.model.records import Query
 from jobyard.model.states import Pool, State
-from jobyard.stores.metadata import Entry, EntryKind
+from jobyard.stores.entries import Entry, EntryKind
 from jobyard.stores.mysql.transaction import MysqlTransaction
 from jobyard.stores.rules.database import Collision, MemberRange, ReadyRange
 from tests.support import backlog
@@ -112,7 +112,7 @@ def test_every_queue_and_priority_is_found_whatever_the_order_of_rows(backend, s
             for queue in (None, "q0", "q1"):
                 page = store.queries.find(Query(states=[State.READY], queue=queue), None, 1000)
                 wanted = {id for id in expected if queue in (None, expected[id])}
-                assert {job.id for job in page.records} == wanted
+                assert {job.id for job in page.jobs} == wanted
             backend.execute(f"ANALYZE TABLE {namespace}_jobs")
 
 
@@ -121,7 +121,7 @@ def test_more_queues_than_the_servers_limit_on_recursion(store):
     Driver(store).add(*(Spec("job", queue=name) for name in names))
 
     assert store.queries.ready_queues() == sorted(names)
-    assert len(store.queries.find(Query(states=[State.READY]), None, 3000).records) == len(names)
+    assert len(store.queries.find(Query(states=[State.READY]), None, 3000).jobs) == len(names)
     assert len(store.admin.read(lambda one: one.snapshot(names, 32)).ready) == len(names)
 
 
@@ -144,7 +144,7 @@ def test_choosing_between_queues_reads_no_backlog(backend, store, namespace):
         assert store.admin.read(lambda one: one.snapshot([*sizes, "none"], 32)).ready == counts
         assert store.queries.ready_queues() == [*sizes, "f", "g"]
         for state in (State.READY, State.BLOCKED):
-            assert len(store.queries.find(Query(states=[state]), None, 5).records) == 5
+            assert len(store.queries.find(Query(states=[state]), None, 5).jobs) == 5
         assert len(Driver(store).claim(5, ["f", "e"])) == 5
         assert rows_read() - before < 1500
         backend.execute(f"ANALYZE TABLE {namespace}_jobs")

@@ -275,9 +275,7 @@ def test_lax_server_settings_are_named_or_overruled(store_name):
         app.enqueue(Spec("one"))
         app.enqueue_many([Spec("many")] * 2)
         race(4, lambda _: app.enqueue(Spec("grouped", group="g")))
-        assert [job.label for job in app.store.queries.find(Query(), None, 10).records] == [
-            "on"
-        ] * 7
+        assert [job.label for job in app.store.queries.find(Query(), None, 10).jobs] == ["on"] * 7
         assert Driver(app.store).counts() == {"ready": 4, "blocked": 3}
 
 

@@ -47,13 +47,13 @@ def small_operations(store):
     assert sorted(yard.claim(4)) == ["g1", "g2", "keyed", "member"]
     yard.complete("g1", "g2", "member")
     yard.fail("keyed")
-    assert len(store.queries.find(Query(states=[State.FAILED]), None, 10).records) == 1
-    assert len(store.queries.find(Query(label="mine"), None, 10).records) == 1
+    assert len(store.queries.find(Query(states=[State.FAILED]), None, 10).jobs) == 1
+    assert len(store.queries.find(Query(label="mine"), None, 10).jobs) == 1
     store.queries.find(Query(states=[State.READY], queue="default"), None, 10)
     store.queries.find(Query(), None, 10)
-    assert store.queries.find(Query(task="keyed"), None, 10).records
-    assert store.queries.find(Query(group="g", queue="default"), None, 10).records
-    assert not store.queries.find(Query(schedule="s7"), None, 10).records
+    assert store.queries.find(Query(task="keyed"), None, 10).jobs
+    assert store.queries.find(Query(group="g", queue="default"), None, 10).jobs
+    assert not store.queries.find(Query(schedule="s7"), None, 10).jobs
     store.transitions.abandon(new_token())
     store.transitions.sweep(store.queries.now())
     yard.add(Spec("durable", queue="other")), yard.claim(1, ["other"])

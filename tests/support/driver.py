@@ -226,11 +226,11 @@ class Driver:
 
     def find(self, page_size=1000, **filters):
         page = self.store.queries.find(Query(**filters), None, page_size)
-        records = list(page.records)
+        records = list(page.jobs)
         while page.cursor is not None:
             page = self.store.queries.find(Query(**filters), page.cursor, page_size)
-            assert len(page.records) <= page_size
-            records += page.records
+            assert len(page.jobs) <= page_size
+            records += page.jobs
         return records
 
     def counts(self, queue="default"):

@@ -1,5 +1,6 @@
 """The code of release 0.1, taken from git."""
 
+import compileall
 import subprocess
 from pathlib import Path
 
@@ -12,4 +13,6 @@ def unpack_release(folder, *paths):
     """Put its source, and any other `paths`, in the folder. Returns the source's own folder."""
     archive = subprocess.check_output(["git", "archive", COMMIT, "src", *paths], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    # Where Python is told to write no bytecode, each process would compile it again.
+    compileall.compile_dir(Path(folder, "src"), quiet=1)
     return Path(folder, "src")

@@ -6,7 +6,7 @@ from jobyard import Spec
 from jobyard.model.planning import numbered, plan
 from jobyard.model.schedules import Schedule
 from jobyard.model.tasks import Tasks
-from jobyard.stores.metadata import Change, EntryKind
+from jobyard.stores.entries import Change, EntryKind
 
 YEARLY = "0 7 1 1 *"
 

@@ -30,9 +30,10 @@ def tasks(
     """
     store, empty = target.for_reading(), f"No run has ended in the last {period}."
     if name is None:
-        print_listing(task_stats.totals(store, period), as_json, _task_row, empty)
+        print_listing(task_stats.totals(task_stats.read(store, period)), as_json, _task_row, empty)
         return
-    slices = [one for one in task_stats.over_time(store, period, name) if one[1].runs]
+    over_time = task_stats.over_time(task_stats.read(store, period, name), name)
+    slices = [one for one in over_time if one[1].runs]
     if as_json:
         print_json([{"since": since} | structs.asdict(stats) for since, stats in slices])
     else:

@@ -19,7 +19,7 @@ def pages(store: Store, query: Query, size: int = _PAGE) -> Iterator[list[Stored
     cursor = None
     while True:
         page = store.queries.find(query, cursor, size)
-        yield page.records
+        yield page.jobs
         if (cursor := page.cursor) is None:
             return
 

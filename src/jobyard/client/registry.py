@@ -90,7 +90,7 @@ class TaskRegistry:
         earlier, caller = self.schedules.get(name), _calling_module()
         is_rerun = _is_rerun(self._schedule_callers.get(name), caller)
         if earlier and earlier.identity != schedule.identity and not is_rerun:
-            raise ConfigurationError(f"two schedules are named {name!r}; give one another name")
+            raise ConfigurationError(f"two schedules are named {name!r}; rename one")
         self.schedules[name], self._schedule_callers[name] = schedule, caller
 
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jobyard.client.results import read_states
+from jobyard.events import AutoResetEvent
 from jobyard.fork import PerProcess
 from jobyard.model.errors import StoreUnavailable
 from jobyard.model.fields import StoredJob
 from jobyard.model.names import is_key
-from jobyard.signals import Signal
 
 if TYPE_CHECKING:
     import asyncio
@@ -47,16 +47,16 @@ class Wait:
         self.may_be_missing = may_be_missing
         self.seen: Seen = None
         self.is_over = False
-        self.waiter: Signal | asyncio.Future[None]
+        self.waiter: AutoResetEvent | asyncio.Future[None]
 
     def block(self, app: AppParts) -> Seen:
-        self.waiter = signal = Signal()
+        self.waiter = event = AutoResetEvent()
         try:
             if not _join(app, self):
                 time.sleep(self._pause())
             # Short waits let in an exception that another thread raises in this one.
             while not self.is_over:
-                signal.wait(_LONGEST_PAUSE)
+                event.wait(_LONGEST_PAUSE)
         finally:
             self.is_over = True
         return self.seen
@@ -88,7 +88,7 @@ class _Watcher:
     def __init__(self, app: AppParts) -> None:
         self._app = app
         self.arrivals: deque[Wait] = deque()
-        self.arrival = Signal()
+        self.arrival = AutoResetEvent()
         self._polls = defaultdict[float, list[Wait]](list)
         """The waits, by the time of their next poll."""
 
@@ -196,7 +196,7 @@ def _end(answers: list[tuple[Wait, Seen]]) -> None:
             continue
         wait.seen = seen
         wait.is_over = True
-        if isinstance(wait.waiter, Signal):
+        if isinstance(wait.waiter, AutoResetEvent):
             wait.waiter.set()
         else:
             by_loop[wait.waiter.get_loop()].append(wait.waiter)

@@ -75,7 +75,7 @@ class Definition:
         given = Options({}).updated(options, allowed=TaskOptions.__optional_keys__).given
         policy = {key: given[key] for key in Policy.__struct_fields__ if key in given}
         self.policy = Policy(**policy)
-        self._check_soft_timeout({"soft_timeout": self.policy.soft_timeout})
+        self.check_soft_timeout({"soft_timeout": self.policy.soft_timeout})
         self.on_failure: Spec[Any] | None = given.get("on_failure")
         self.queue: str = given.get("queue", "default")
         pool = Pool.SERIAL if self.mode is Mode.PROCESS else Pool.SHARED
@@ -102,7 +102,7 @@ class Definition:
                 "method or of an instance's method, and use jobyard.current() to learn of the job"
             )
 
-    def _check_soft_timeout(self, given: Mapping[str, Any]) -> None:
+    def check_soft_timeout(self, given: Mapping[str, Any]) -> None:
         timeout = given.get("timeout", self.policy.timeout)
         Options({"timeout": timeout}).updated({"soft_timeout": given["soft_timeout"]})
 
@@ -128,14 +128,16 @@ class Definition:
                 "enqueue through that one, or give each its own name="
             )
         if "soft_timeout" in options.given:
-            self._check_soft_timeout(options.given)
+            self.check_soft_timeout(options.given)
         signature = self._resolved or self.signature
         return checked_spec(self.name, signature.encode_call(args, kwargs), options)
 
     def is_worth_a_retry(self, error: BaseException) -> bool:
         """A group of exceptions is if each of them is."""
-        if is_final(error) or isinstance(error, (Retry, *self.retry_on)):
-            return not is_final(error)
+        if is_final(error):
+            return False
+        if isinstance(error, (Retry, *self.retry_on)):
+            return True
         is_group = isinstance(error, BaseExceptionGroup)
         return is_group and all(map(self.is_worth_a_retry, getattr(error, "exceptions", ())))
 

@@ -126,6 +126,6 @@ def is_final(error: BaseException) -> bool:
 
 
 def missing_extra(extra: str, purpose: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"{purpose} needs the '{extra}' extra: pip install 'jobyard[{extra}]'"
-    )
+    # Jobyard is on no index, so its bare name could install a stranger's package.
+    fix = f"install jobyard[{extra}] from where you got it, as by pip install '.[{extra}]'"
+    return ConfigurationError(f"{purpose} needs the '{extra}' extra: {fix}")

@@ -220,7 +220,7 @@ class StoredJob(JobAttributes, omit_defaults=True):
     @property
     def is_waiting(self) -> bool:
         """Whether it waits in a `sleep`, a `receive` or a `call`."""
-        waits = self.kind is Kind.CALLER or summary_of(self.records).is_parked
+        waits = self.kind is Kind.CALLER or summary_of(self.records).is_suspended
         return waits and not self.state.final
 
     @property

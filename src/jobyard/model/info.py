@@ -58,50 +58,50 @@ class JobInfo(JobAttributes, frozen=True, gc=True):  # type: ignore[misc]
     """Why it was deferred, or has yet to end, when no error says so."""
 
 
-def info_of(record: StoredJob) -> JobInfo:
+def info_of(job: StoredJob) -> JobInfo:
     return JobInfo(
-        id=record.id,
-        state=record.state,
-        task=record.task,
-        queue=record.queue,
-        params=params_of(record.args),
-        parent=record.parent,
-        attempts=record.attempts,
-        errors=decode_errors(record.errors),
-        progress=progress_in(record),
-        created_at=to_datetime(record.created_at),
-        run_at=optional_datetime(record.due_at),
-        started_at=optional_datetime(record.started_at),
-        finished_at=optional_datetime(record.finished_at),
-        expires_at=optional_datetime(record.expires_at),
-        kind=record.kind,
-        priority=record.priority,
-        **attributes_of(record),
-        meta=stored_options(record.options).meta or {},
-        cause=record.cause,
-        schedule=record.schedule,
-        worker=record.worker,
-        rescues=record.rescues,
-        cancelling=record.cancelling,
-        note=note_of(record),
+        id=job.id,
+        state=job.state,
+        task=job.task,
+        queue=job.queue,
+        params=params_of(job.args),
+        parent=job.parent,
+        attempts=job.attempts,
+        errors=decode_errors(job.errors),
+        progress=progress_in(job),
+        created_at=to_datetime(job.created_at),
+        run_at=optional_datetime(job.due_at),
+        started_at=optional_datetime(job.started_at),
+        finished_at=optional_datetime(job.finished_at),
+        expires_at=optional_datetime(job.expires_at),
+        kind=job.kind,
+        priority=job.priority,
+        **attributes_of(job),
+        meta=stored_options(job.options).meta or {},
+        cause=job.cause,
+        schedule=job.schedule,
+        worker=job.worker,
+        rescues=job.rescues,
+        cancelling=job.cancelling,
+        note=note_of(job),
     )
 
 
-def progress_in(record: StoredJob) -> Progress | None:
+def progress_in(job: StoredJob) -> Progress | None:
     """A flow's is how many of its members have completed."""
-    if record.kind not in (Kind.PIPELINE, Kind.PARALLEL):
-        return progress_of(record.progress)
-    message = f"{record.failures:,} failed or cancelled" if record.failures else None
-    return Progress(record.size - record.pending - record.failures, record.size, message)
+    if job.kind not in (Kind.PIPELINE, Kind.PARALLEL):
+        return progress_of(job.progress)
+    message = f"{job.failures:,} failed or cancelled" if job.failures else None
+    return Progress(job.size - job.pending - job.failures, job.size, message)
 
 
-def note_of(record: StoredJob) -> str | None:
-    if record.is_throttled:
-        is_paused = record.state is State.BLOCKED
+def note_of(job: StoredJob) -> str | None:
+    if job.is_throttled:
+        is_paused = job.state is State.BLOCKED
         return "its group is paused" if is_paused else "its group is held, or at its rate"
-    if record.is_successor:
+    if job.is_successor:
         return "it waits for the end of the earlier job with its unique key"
-    return notes_of(record.notes).note or None
+    return notes_of(job.notes).note or None
 
 
 def params_of(args: str) -> dict[str, Any]:

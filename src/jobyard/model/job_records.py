@@ -51,7 +51,7 @@ class RecordSummary(Struct, omit_defaults=True, gc=False):
     """Their bytes."""
     is_open: bool = False
     """The last one has no ending yet."""
-    is_parked: bool = False
+    is_suspended: bool = False
     """The job waits in that one, for its `wake_at` or for a signal."""
     topic: str | None = None
     """The signal's."""

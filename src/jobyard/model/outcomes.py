@@ -162,6 +162,6 @@ def deferred(job: ClaimedJob, now: int, error_type: str, reason: str) -> Outcome
         error = failure(error_type, f"for {span}, it met only a worker that {reason}")
         return Outcome(job, State.FAILED, error=error.encode())
     shortest, longest = _UNKNOWN_WAITS
-    notes = Notes(f"handed back by a worker that {reason}", since, earlier.alone)
+    notes = Notes(f"deferred by a worker that {reason}", since, earlier.alone)
     delay = max(shortest, now - since if has_run else min(longest, (now - since) // 10))
     return Outcome(job, State.SCHEDULED, delay=delay, notes=notes.encode())

@@ -21,7 +21,7 @@ from jobyard.model.states import Kind, Pool
 from jobyard.model.tasks import Tasks
 from jobyard.model.times import micros, to_instant
 
-_BACKOFF_STEPS = 20
+_MOST_DELAYS = 20
 _NEEDS = {"group_limit": "group", "debounce": "unique", "max_wait": "debounce"}
 _FOLLOW_UPS = FollowUps.__struct_fields__
 
@@ -143,6 +143,10 @@ class _Planner:
                 raise InvalidJob(f"{name} needs {'a group' if needed == 'group' else needed + '='}")
         if flow and "debounce" in given:
             raise InvalidJob("a flow takes no debounce; debounce a task that returns the flow")
+        # A planned message has both forms of its arguments, and has been accepted already.
+        is_planned = spec.payload and spec.params is not None
+        if "soft_timeout" in given and spec.task in self._tasks and not (flow or is_planned):
+            self._tasks[spec.task].check_soft_timeout(given)
         debounce, max_wait = given.get("debounce"), given.get("max_wait")
         route = None if flow else self._tasks.route_of(spec.task)
         return JobTemplate(
@@ -197,7 +201,7 @@ def _stored_options(given: dict[str, Any]) -> str | None:
         stored.pop("unrouted", None)
     if callable(stored.get("backoff")):
         policy = Policy(backoff=stored["backoff"])
-        retries = min(_BACKOFF_STEPS, max(1, given.get("max_attempts", _BACKOFF_STEPS) - 1))
+        retries = min(_MOST_DELAYS, max(1, given.get("max_attempts", _MOST_DELAYS) - 1))
         stored["backoff"] = delays = [policy.delay_after(1)]
         # The function may cover no more attempts than its task makes.
         with contextlib.suppress(*[] if "max_attempts" in given else [LookupError, InvalidJob]):

@@ -47,7 +47,7 @@ def stored_options(text: str | None) -> StoredOptions:
     try:
         return json.decode(text or "{}", type=StoredOptions)
     except ValueError:
-        return StoredOptions()  # A damaged record must not take its worker down.
+        return StoredOptions()  # Damaged options must not stop the worker.
 
 
 def own_meta(sees_previous: bool | None, requested_start: datetime | None) -> dict[str, str]:

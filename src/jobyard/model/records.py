@@ -218,7 +218,7 @@ class Query(Struct, frozen=True, kw_only=True):
 class Page(Struct):
     """One page of the answer to a `Query`."""
 
-    records: list[StoredJob]
+    jobs: list[StoredJob]
     cursor: int | None
     """Where the next page starts, or None after the last. A page may be short and not be last."""
     reached: int | None = None
@@ -312,6 +312,11 @@ class ScheduleRecord(Struct, frozen=True, omit_defaults=True):
     """The length of its stored spec. One that is declared in code has none."""
 
     @property
+    def due_at(self) -> int | None:
+        """Its place in the index of due schedules, which has the added ones that are not paused."""
+        return self.next_at if self.is_added and not self.paused else None
+
+    @property
     def is_added(self) -> bool:
         return self.spec_size > 0
 
@@ -330,4 +335,4 @@ class Finding(Struct, frozen=True):
     subject: str
     detail: str
     fix: str | None = field(default=None, name="cure")
-    """Scripts that read `doctor --json` know it by the other name."""
+    """In `doctor --json` it has the other name."""

@@ -19,7 +19,7 @@ from jobyard.model import names
 from jobyard.model.errors import InvalidJob
 from jobyard.model.fields import ATTRIBUTES, JobAttributes, Key
 from jobyard.model.options import Options
-from jobyard.model.policy import own_meta
+from jobyard.model.policy import Policy, own_meta
 from jobyard.model.specs import (
     MAX_JOBS,
     MAX_MEMBERS,
@@ -194,7 +194,7 @@ class _Reader:
         if request.label:  # The refusal must name the field as the request does.
             names.key("name", request.label)
         if isinstance(delays := request.backoff, list):
-            options["backoff"] = lambda attempt: delays[min(attempt, len(delays)) - 1]
+            options["backoff"] = Policy(backoff=delays).delay_after
         if request.timeout is None:
             options["timeout"] = None
         elif request.timeout is not UNSET and request.timeout > 0:

@@ -1,9 +1,6 @@
 """Schedules, declared in code or added at run time, and how their stored records change."""
 
 import hashlib
-from collections.abc import Mapping, Set
-from enum import Enum
-from functools import partial
 from typing import Any
 
 from msgspec import Struct, json, structs
@@ -17,9 +14,7 @@ from jobyard.model.states import State
 from jobyard.model.tasks import Tasks
 from jobyard.model.times import Duration, optional_datetime, to_datetime
 from jobyard.model.timing import Timing, checked_timing
-from jobyard.model.values.converters import defines
-from jobyard.model.values.records import fields_of, is_record
-from jobyard.model.values.text import MAX_DEPTH
+from jobyard.model.values.ordering import stable_text
 
 _DIGEST_LENGTH = 20
 
@@ -109,7 +104,7 @@ class Schedule:
         if record.definition == self.definition:
             return True
         stored = json.decode(record.definition, type=_Stored)
-        # The shorter digests of format 1 cannot be compared, and an upgrade is no change.
+        # The shorter digests of release 0.1 cannot be compared, and an upgrade is no change.
         is_older = len(stored.arguments_digest) < _DIGEST_LENGTH
         digest = self._stored.arguments_digest
         return is_older and structs.replace(stored, arguments_digest=digest) == self._stored
@@ -135,6 +130,8 @@ def _described(spec: Spec[Any], tasks: Tasks, *, with_options: bool) -> object:
         name: _described(one, tasks, with_options=True) if isinstance(one, Spec) else one
         for name, one in (spec.options.given.items() if with_options else ())
     }
+    if with_options and spec.flow:
+        options["max_failures"] = spec.flow.max_failures
     members = spec.flow.members if spec.flow else []
     arguments: Any = spec.params
     # The arguments are decoded, since JSON does not tell a set from a list.
@@ -146,25 +143,4 @@ def _described(spec: Spec[Any], tasks: Tasks, *, with_options: bool) -> object:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(_in_order(value).encode()).hexdigest()[:_DIGEST_LENGTH]
-
-
-def _in_order(value: Any, depth: int = 0) -> str:
-    """Text that keeps the order of a list, but not that of a set, which differs by process."""
-    inner = partial(_in_order, depth=depth + 1)
-    if depth > MAX_DEPTH or callable(value):
-        return ""
-    if isinstance(value, Mapping):
-        value = value.items()
-    if isinstance(value, Set):
-        return f"{{{','.join(sorted(map(inner, value)))}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(inner, value))}]"
-    if isinstance(value, Enum):
-        return str(value.name)
-    if hasattr(value, "model_fields_set"):  # A default may be the time, or a random id.
-        return inner({name: getattr(value, name) for name in value.model_fields_set})
-    if is_record(type(value)):
-        return inner({field.name: getattr(value, field.name) for field in fields_of(type(value))})
-    has_address = not defines(type(value), "__repr__")
-    return inner(getattr(value, "__dict__", None)) if has_address else repr(value)
+    return hashlib.sha256(stable_text(value).encode()).hexdigest()[:_DIGEST_LENGTH]

@@ -299,7 +299,7 @@ class Signature:
 
     def _unresolved(self) -> str:
         names = ", ".join(dict.fromkeys(name for name, _ in self.resolver.missing))
-        note = f". Annotations count as none that name what is missing at run time: {names}"
+        note = f". An annotation is ignored if it names what is missing at run time: {names}"
         return note if names else ""
 
 

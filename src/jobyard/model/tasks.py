@@ -67,7 +67,7 @@ def _clash(earlier: Definition, later: Definition) -> ConfigurationError:
     name = min({earlier.name, *earlier.aliases} & {later.name, *later.aliases})
     first, second = (callables.origin_of(one.function) for one in (earlier, later))
     both = f"two callables made from {first}" if first == second else f"{first} and {second}"
-    message = f"{both} are both the task {name!r}; give one another with @app.task(name=...)"
+    message = f"{both} are both the task {name!r}; rename one with @app.task(name=...)"
     if first == second and ".<locals>." in first:
         message += ". If that is a decorator's wrapper, put functools.wraps on it"
     return ConfigurationError(message)

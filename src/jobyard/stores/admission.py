@@ -14,7 +14,7 @@ from jobyard.model.records import NewJob, Tree
 from jobyard.model.states import FINAL, Kind
 from jobyard.stores.contract import LARGE_ARGS
 from jobyard.stores.errors import queue_full
-from jobyard.stores.metadata import STORED
+from jobyard.stores.queues import STORED
 
 SHORT_FIELDS = ("task", "queue", "priority", "options", "label", "description", "pool")
 """All that a short insert stores of a template. It serves only jobs that set no other field."""

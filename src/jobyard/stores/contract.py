@@ -37,7 +37,8 @@ from jobyard.model.records import (
 )
 from jobyard.model.states import State, Verdict
 from jobyard.model.times import DAY, MINUTE
-from jobyard.stores.metadata import EntryKind, Expected, Metadata, WholeEntry
+from jobyard.stores.entries import EntryKind, Expected, WholeEntry
+from jobyard.stores.metadata import Metadata
 from jobyard.stores.migrations import ProgressCallback
 from jobyard.stores.task_stats import TaskHistory
 

@@ -1,108 +1,27 @@
-"""What a store keeps besides jobs: queue settings, declarations, schedules, workers and counters.
-
-Each is a small text under a kind and a name, called an entry. A store only reads and replaces
-entries, and what they mean is written once, here.
-"""
+"""The operations on entries: settings, declarations, schedules, workers and counters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from msgspec import UNSET, Struct, UnsetType, field, json
+from msgspec import UNSET, json
 
-from jobyard.model.limits import Limits, LimitValues, RateWindow, effective_limits, group_limits
+from jobyard.model.limits import Limits, LimitValues, RateWindow, group_limits
 from jobyard.model.records import (
     Declared,
     GroupStats,
     NewJob,
-    QueueStats,
     Retention,
     ScheduleRecord,
     WorkerRecord,
 )
 from jobyard.model.states import State
-from jobyard.model.times import DAY, SECOND, seconds, to_datetime
+from jobyard.model.times import DAY, seconds, to_datetime
 from jobyard.stores import errors
+from jobyard.stores.entries import Change, Entries, EntryKind, Expected
+from jobyard.stores.queues import GroupSettings, QueueSettings
 
-STORED = "stored"
-"""Beside the counts by state, a queue that has a capacity counts all its jobs under this name."""
-
-
-class EntryKind(StrEnum):
-    QUEUE = "queue"
-    """A queue's `QueueSettings`."""
-    CAPACITY = "capacity"
-    """The capacity in those settings, if there is one, so that an insert can ask for it."""
-    RECOUNTED = "recounted"
-    """A queue with a capacity has had its jobs counted one by one, not long ago."""
-    RATE = "rate"
-    """A queue's `RateWindow`, which claims write."""
-    DECLARED = "declared"
-    """One of the `Declared` texts."""
-    GROUP = "group"
-    """A group's `GroupSettings`. This and the next two are named by queue, with a part a group."""
-    GROUP_RATE = "group_rate"
-    """A group's `RateWindow`, which claims write."""
-    GROUP_HOLD = "group_hold"
-    """The instant until which a job has asked that none of its group start."""
-    SCHEDULE = "schedule"
-    """A `ScheduleRecord`."""
-    SCHEDULE_SPEC = "schedule_spec"
-    """The jobs of each tick of a schedule that was added."""
-    SCHEDULE_OUTCOME = "schedule_outcome"
-    """The id and the final state of a schedule's last job, which outlast that job."""
-    WORKER = "worker"
-    COUNTER = "counter"
-    VALUE = "value"
-    """A text that an adapter of another job system keeps, such as a result."""
-    TASK_STATS = "task_stats"
-    """See task_stats.py."""
-    UNFILLED = "unfilled"
-    """Groups that may have a slot to give, and unique keys that may have a successor to start,
-    which were locked when that came about.
-    """
-
-
-GROUP_KINDS = (EntryKind.GROUP, EntryKind.GROUP_RATE, EntryKind.GROUP_HOLD)
-
-
-class Entry(NamedTuple):
-    value: str
-    expires_at: int | None
-    """From then on the sweep may delete it."""
-    due_at: int | None = None
-    """When an added schedule's next tick is. It is only written."""
-
-
-class WholeEntry(NamedTuple):
-    """An entry with its key. Only those of groups and of counters have parts."""
-
-    kind: EntryKind
-    name: str
-    part: str
-    value: str
-    expires_at: int | None = None
-    due_at: int | None = None
-
-
-class Change(NamedTuple):
-    """A new value for an entry, or None to delete it."""
-
-    kind: EntryKind
-    name: str
-    value: str | None
-    lifetime: int | None = None
-    not_before: int = 0
-    """The lifetime counts from this instant, or from now if that is later."""
-    due_at: int | None = None
-
-
-Expected = Sequence[tuple[EntryKind, str, str | None]]
-"""The values that some entries must have. None expects that there is no such entry."""
-
-
-GroupEntries = dict[tuple[EntryKind, str, str], str]
-"""Values by (kind, queue, group)."""
+_SCHEDULE_KINDS = (EntryKind.SCHEDULE, EntryKind.SCHEDULE_SPEC, EntryKind.SCHEDULE_OUTCOME)
+_decode_schedule = json.Decoder(ScheduleRecord).decode
 
 
 class Tick(NamedTuple):
@@ -113,84 +32,8 @@ class Tick(NamedTuple):
     jobs: Sequence[NewJob] = ()
 
 
-class Entries(Protocol):
-    """What `Metadata` needs of a store."""
-
-    def read(self, kind: EntryKind, names: Sequence[str] | None) -> tuple[dict[str, Entry], int]:
-        """The named entries of this kind, or all of them; and the time."""
-
-    def compare_and_set(
-        self, expected: Expected, changes: Sequence[Change], jobs: Sequence[NewJob] = ()
-    ) -> bool:
-        """If all is as expected, make the changes and add the jobs, waiving capacity."""
-
-    def schedule_names(self, first: str, limit: int) -> list[str]:
-        """In order, from this name on."""
-
-    def read_due(self, limit: int) -> tuple[list[str], int | None, int]:
-        """The values of the first schedules whose `due_at` has come; when the first of all is due;
-        and the time.
-        """
-
-    def read_groups(self, queue: str, names: Sequence[str]) -> tuple[GroupEntries, int]:
-        """Those of these groups' entries that exist; and the time."""
-
-    def set_group(
-        self, queue: str, name: str, old: str | None, new: str | None, *, lifts_hold: bool
-    ) -> bool:
-        """If a group's settings are `old`, replace them, and make its throttled jobs ready."""
-
-    def release_groups(self, queue: str) -> None:
-        """Make the throttled jobs of a queue ready, in bounded steps."""
-
-    def use_counter(
-        self, key: str, count: int | None, child: str | None
-    ) -> tuple[int | None, int | None]:
-        """Create a counter with this count, or else count this child, once.
-
-        Returns the counter's first count, and what remained after the child. None stands for a
-        counter that is missing, or spent. Any use keeps a counter as long as a failed job.
-        """
-
-
-class QueueSettings(Struct):
-    paused: bool = False
-    declared: LimitValues = field(default_factory=dict)
-    overrides: LimitValues = field(default_factory=dict)
-    paused_before_copy: bool | UnsetType = UNSET
-    """It is set while the queue is paused by `jobyard copy`."""
-
-    @classmethod
-    def decode(cls, text: str | None) -> "QueueSettings":
-        return json.decode(text, type=cls) if text else cls()
-
-    @property
-    def limits(self) -> Limits:
-        return effective_limits(self.declared, self.overrides)
-
-    def changes(self, queue: str) -> list[Change]:
-        capacity = self.limits.capacity
-        return [
-            Change(EntryKind.QUEUE, queue, json.encode(self).decode()),
-            Change(EntryKind.CAPACITY, queue, None if capacity is None else str(capacity)),
-        ]
-
-
-class GroupSettings(Struct, omit_defaults=True):
-    paused: bool = False
-    overrides: LimitValues = field(default_factory=dict)
-
-    @classmethod
-    def decode(cls, text: str | None) -> "GroupSettings":
-        return json.decode(text, type=cls) if text else cls()
-
-
-_SCHEDULE_KINDS = (EntryKind.SCHEDULE, EntryKind.SCHEDULE_SPEC, EntryKind.SCHEDULE_OUTCOME)
-_decode_schedule = json.Decoder(ScheduleRecord).decode
-
-
 class Metadata:
-    """The operations on entries, written once for every store."""
+    """It is written once for every store."""
 
     def __init__(self, entries: Entries, retention: Retention) -> None:
         self._entries = entries
@@ -339,10 +182,8 @@ class Metadata:
         by a day if that is longer.
         """
         kind, text = EntryKind.SCHEDULE, json.encode(record).decode()
-        if record.paused:
-            return Change(kind, record.name, text)
-        if record.is_added:
-            return Change(kind, record.name, text, due_at=record.next_at)
+        if record.paused or record.is_added:
+            return Change(kind, record.name, text, due_at=record.due_at)
         return Change(kind, record.name, text, max(self._retention.failed, DAY), record.next_at)
 
     def edit_schedule(
@@ -432,23 +273,3 @@ class Metadata:
                 info, lifetime = json.decode(value, type=tuple[str, int])
                 workers.append(WorkerRecord(id, info, seen_at=expires_at - lifetime))
         return workers
-
-
-def queue_stats(
-    only: str | None,
-    counts: Mapping[tuple[str, str], int],
-    settings: Mapping[str, str],
-    waits: Mapping[str, int],
-) -> list[QueueStats]:
-    """The answer of `Queries.stats`. `counts` are by (queue, state), and the others by queue."""
-    counts = {key: count for key, count in counts.items() if count and key[1] != STORED}
-    names = {only} if only else {*settings, *(queue for queue, _ in counts)}
-    stats = {name: QueueStats(name) for name in sorted(names)}
-    for (queue, state), count in counts.items():
-        setattr(stats[queue], state, count)
-    for queue, text in settings.items():
-        decoded = QueueSettings.decode(text)
-        stats[queue].paused, stats[queue].limits = decoded.paused, decoded.limits
-    for queue, wait in waits.items():
-        stats[queue].oldest_ready_age = max(0, wait) / SECOND
-    return list(stats.values())

@@ -42,10 +42,10 @@ def in_jobs(queries: Queries, query: Query, cursor: int | None, limit: int) -> P
     """Look at one page of the jobs that match the other filters."""
     page = queries.find(structs.replace(query, text=None), cursor, _JOBS_AT_ONCE)
     matches = matcher(query.text or "")
-    found = [job for job in page.records if matches(job.label, job.args)]
+    found = [job for job in page.jobs if matches(job.label, job.args)]
     if len(found) > limit:
         return Page(found[:limit], found[limit - 1].seq, found[limit - 1].created_at)
-    return Page(found, page.cursor, page.records[-1].created_at if page.records else None)
+    return Page(found, page.cursor, page.jobs[-1].created_at if page.jobs else None)
 
 
 def has_no_index(query: Query) -> bool:

@@ -12,7 +12,7 @@ from msgspec import Struct, field, json
 
 from jobyard.model.run_stats import Period, RunsByTask, merge_into
 from jobyard.model.times import DAY, MINUTE
-from jobyard.stores.metadata import Change, Entries, EntryKind
+from jobyard.stores.entries import Change, Entries, EntryKind
 
 _HOUR = 60 * MINUTE
 _LENGTHS: dict[Period, tuple[int, int]] = {

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from time import monotonic
 from typing import Any, TypeVar
 
-from jobyard import signals
+from jobyard import events
 from jobyard.client.context import JobContext
 from jobyard.model.errors import SoftTimeout
 
@@ -65,7 +65,7 @@ def _may_raise_in(frame: types.FrameType | None) -> bool:
     """It goes by the innermost of Jobyard's frames, which may hold a lock or half a message."""
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith("jobyard.") and module != signals.__name__:
+        if module.startswith("jobyard.") and module != events.__name__:
             is_call = module.startswith("jobyard.worker") and frame.f_code.co_name in _CALL_THE_TASK
             return is_call or module.startswith(_MAY_BE_LEFT)
         frame = frame.f_back

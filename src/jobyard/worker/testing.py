@@ -126,8 +126,10 @@ class Testing(Executor):
         self._run(has_ended, timeouts=True)
         if has_ended():
             return
-        parked = (job for job in self._jobs_in(State.BLOCKED) if job.is_waiting and not job.is_flow)
-        if job := next(parked, None):
+        waiting = (
+            job for job in self._jobs_in(State.BLOCKED) if job.is_waiting and not job.is_flow
+        )
+        if job := next(waiting, None):
             why = f"job {job.id} ({job.task}) is stopped: {outcomes.notes_of(job.notes).note}"
             raise ResultTimeout(f"job {id} cannot end, as {why}. Send that first")
         if not self._jobs_in(State.RUNNING):

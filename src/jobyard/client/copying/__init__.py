@@ -19,7 +19,7 @@ from jobyard.model.fields import StoredJob
 from jobyard.model.records import ClaimRequest, Query, ScheduleRecord
 from jobyard.model.states import State
 from jobyard.stores.contract import MAX_BATCH, Store
-from jobyard.stores.metadata import EntryKind, WholeEntry
+from jobyard.stores.entries import EntryKind, WholeEntry
 
 _UNCOPIED = (EntryKind.RECOUNTED, EntryKind.WORKER, EntryKind.UNFILLED)
 
@@ -132,5 +132,4 @@ def _with_due_time(entry: WholeEntry) -> WholeEntry:
     """A store does not give it back, so it comes from the schedule itself."""
     if entry.kind is not EntryKind.SCHEDULE:
         return entry
-    record = json.decode(entry.value, type=ScheduleRecord)
-    return entry._replace(due_at=record.next_at if record.is_added and not record.paused else None)
+    return entry._replace(due_at=json.decode(entry.value, type=ScheduleRecord).due_at)

@@ -18,7 +18,7 @@ from jobyard.model.ids import ExistingId
 from jobyard.model.job_records import NewSignal, Record, RecordKind, summary_of
 from jobyard.model.records import NewJob
 from jobyard.stores.contract import Store
-from jobyard.stores.metadata import EntryKind
+from jobyard.stores.entries import EntryKind
 
 _CHANGED = "it has begun, or a member was cancelled, at the source"
 _KEY_HELD = "another job has its unique key; copy again once that has ended"

@@ -16,7 +16,8 @@ from jobyard.model.job_records import Record
 from jobyard.model.records import Declared, Finding, NewJob, Route
 from jobyard.model.states import State
 from jobyard.stores.contract import Store
-from jobyard.stores.metadata import Change, EntryKind, QueueSettings, WholeEntry
+from jobyard.stores.entries import Change, EntryKind, WholeEntry
+from jobyard.stores.queues import QueueSettings
 
 PREFIX = "jobyard-copy:"
 _SOURCE, _TARGET = f"{PREFIX}source", f"{PREFIX}target"

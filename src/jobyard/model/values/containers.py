@@ -20,7 +20,7 @@ from jobyard.model.values.converters import (
     Custom,
     Refusal,
     Scalar,
-    TooLarge,
+    SizeRefusal,
     TypeCodec,
     changed,
     key_step,
@@ -56,7 +56,7 @@ def _joined(parts: Iterable[bytes]) -> bytes:
     for part in parts:
         kept.append(part)
         if (size := size + len(part) + 1) > MAX_PAYLOAD:
-            raise TooLarge(size)
+            raise SizeRefusal(size)
     return b",".join(kept)
 
 
@@ -271,7 +271,7 @@ class Union(Converter):
         for member in sorted(self.parts, key=lambda one: _distance(one, value)):
             try:
                 return member, _unless_refused(member.dump, given, id(given))
-            except TooLarge:
+            except SizeRefusal:
                 raise
             except Refusal as refusal:
                 refusals.append(refusal)

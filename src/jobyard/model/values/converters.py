@@ -47,7 +47,7 @@ class Refusal(Exception):
         return InvalidJob(f"{what}: {self.reason}{where}{self.fix and f'; {self.fix}'}")
 
 
-class TooLarge(Refusal):
+class SizeRefusal(Refusal):
     def __init__(self, size: int) -> None:
         super().__init__(text.too_large(size), "keep the data elsewhere, and use its address")
 
@@ -167,7 +167,7 @@ class Converter:
             except Exception:
                 data = b""
             if len(data) > MAX_PAYLOAD:
-                raise TooLarge(len(data))
+                raise SizeRefusal(len(data))
         return self._dump(value)
 
     def load(self, data: bytes) -> Any:

@@ -310,6 +310,8 @@ def _with_details(value: Any, details: Details) -> Any:
         value.update(zip(list(value), parts.values(), strict=True))
     elif type(value) in (list, tuple, deque):
         return type(value)(parts.values())
+    elif hasattr(value, "_make"):  # It is a named tuple.
+        return value._make(parts.values())
     elif hasattr(value, "__dataclass_fields__"):
         for name, part in parts.items():
             object.__setattr__(value, name, part)

@@ -1,5 +1,6 @@
 """The converter of dataclasses, attrs classes, msgspec structs, typed dicts and named tuples."""
 
+import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -187,4 +188,4 @@ def _dataclass_of(kind: Any, values: Mapping[str, Any]) -> Any:
 def has_init_vars(kind: type) -> bool:
     """Whether a dataclass has an `InitVar`, which is not kept, so that it cannot be made again."""
     declared = getattr(kind, "__dataclass_fields__", {}).values()
-    return any("InitVar" in str(field.type) for field in declared)
+    return any(re.search(r"\bInitVar\b", str(field.type)) for field in declared)

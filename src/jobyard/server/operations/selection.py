@@ -85,13 +85,13 @@ class Scan:
         while asked < budget and size < _MOST_BYTES:
             page = self._next_page(limit)
             # A search for text reads far more than it finds, so its time bounds it too.
-            asked += len(page.records) if self.query.text else limit
-            for record in page.records:
+            asked += len(page.jobs) if self.query.text else limit
+            for record in page.jobs:
                 size += size_of(record)
                 if self.error_type is None or _error_type(record) == self.error_type:
                     yield record
                     if (found := found + 1) == self.most:
-                        self.cursor = page.cursor if record is page.records[-1] else record.seq
+                        self.cursor = page.cursor if record is page.jobs[-1] else record.seq
                         self.reached = record.created_at
                         return
             self.cursor = page.cursor
@@ -106,9 +106,9 @@ class Scan:
         since = 0 if query.oldest_first else query.since or 0
         asked = structs.replace(query, since=None) if since else query
         page = self.service.store.queries.find(asked, self.cursor, limit)
-        reached = page.reached or (page.records[-1].created_at if page.records else None)
+        reached = page.reached or (page.jobs[-1].created_at if page.jobs else None)
         self.reached = reached or self.reached
-        recent = [job for job in page.records if job.created_at >= since]
+        recent = [job for job in page.jobs if job.created_at >= since]
         # Jobs are stored nearly in the order of their times, so only a whole page ends the scan.
         is_past = not recent and reached is not None and reached < since
         return Page(recent, None if is_past else page.cursor)

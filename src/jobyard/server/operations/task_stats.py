@@ -27,8 +27,6 @@ class TaskStatsList(Struct):
 
 def list_task_stats(service: Service, query: StatsQuery) -> TaskStatsList:
     """List the tasks that have run in a period. Given a `task`, also give its runs over time."""
-    store, period, task = service.store, query.period, query.task or None
-    slices = task_stats.over_time(store, period, task) if task else []
-    return TaskStatsList(
-        task_stats.totals(store, period, task), [StatsSlice(*one) for one in slices]
-    )
+    slices = task_stats.read(service.store, query.period, task := query.task or None)
+    over_time = task_stats.over_time(slices, task) if task else []
+    return TaskStatsList(task_stats.totals(slices, task), [StatsSlice(*one) for one in over_time])

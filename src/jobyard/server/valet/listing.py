@@ -67,7 +67,7 @@ def _page(service: Service, listing: Listing, kinds: set[Kind]) -> tuple[list[Jo
     deadline = monotonic() + SEARCH_SECONDS
     while True:
         page = read_page(service, query, cursor, min(READ_AT_ONCE, listing.limit + 1))
-        records = [record for record in page.records if record.kind in kinds]
+        records = [record for record in page.jobs if record.kind in kinds]
         for record, view in zip(records, views_of(service, records), strict=True):
             if status and view.status is not status:
                 continue

@@ -11,7 +11,7 @@ from jobyard.model.states import State
 from jobyard.model.times import time_until
 from jobyard.stores import search
 from jobyard.stores.contract import MAX_BATCH, Queries
-from jobyard.stores.metadata import EntryKind, queue_stats
+from jobyard.stores.entries import EntryKind
 from jobyard.stores.mongodb import scans
 from jobyard.stores.mongodb.commands import Commands, distinct, first, look_up, only, totals
 from jobyard.stores.mongodb.layout import (
@@ -26,6 +26,7 @@ from jobyard.stores.mongodb.layout import (
 )
 from jobyard.stores.mongodb.scans import Scan
 from jobyard.stores.mongodb.transaction import MongoTransaction
+from jobyard.stores.queues import queue_stats
 from jobyard.stores.rules.database import CURRENT, Database
 from jobyard.stores.rules.listing import Match, by_name, page_of
 

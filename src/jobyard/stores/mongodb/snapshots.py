@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jobyard.model.states import Pool, State
-from jobyard.stores.metadata import EntryKind
+from jobyard.stores.entries import EntryKind
 from jobyard.stores.mongodb.commands import Commands, distinct, exists, field, first, look_up, only
 from jobyard.stores.mongodb.layout import (
     IN_WIDE_GROUP,

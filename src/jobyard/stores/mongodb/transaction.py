@@ -19,8 +19,8 @@ from jobyard.model.records import ClaimedJob, Outcome
 from jobyard.model.states import Pool, State
 from jobyard.stores.admission import Conflicts, Wanted
 from jobyard.stores.contract import HISTORY, MAX_BATCH
+from jobyard.stores.entries import GROUP_KINDS, Entry, EntryKind, GroupEntries, WholeEntry
 from jobyard.stores.errors import SchemaChanged
-from jobyard.stores.metadata import GROUP_KINDS, Entry, EntryKind, GroupEntries, WholeEntry
 from jobyard.stores.mongodb import records, scans, snapshots
 from jobyard.stores.mongodb.commands import (
     SHORT_VALUE,

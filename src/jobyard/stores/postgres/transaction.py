@@ -11,7 +11,7 @@ from msgspec import json, structs
 
 from jobyard.model.fields import StoredJob
 from jobyard.model.records import Outcome
-from jobyard.stores.metadata import EntryKind
+from jobyard.stores.entries import EntryKind
 from jobyard.stores.migrations import CURRENT_VERSION, expect_current
 from jobyard.stores.postgres.connection import Command, PostgresConnection
 from jobyard.stores.rules.database import EntryChanges, MemberRange

@@ -32,7 +32,7 @@ ready:Q:*), turns:Q and groups:Q. The rest:
     meta           the schema's version, and the last seq
     unique         unique key -> the id that holds it
     successors     unique key -> the id that waits for the holder's ending
-    entries:KIND   name -> value; see stores/metadata.py. One that expires is named in stale:KIND
+    entries:KIND   name -> value; see stores/entries.py. One that expires is named in stale:KIND
     entries:KIND:Q group -> value. One that expires is named in stale:groups, as KIND:Q:G
     group_queues   a sorted set of the queues whose groups have had entries
     schedule_names, due              sorted sets: all schedules, and added ones by their next tick

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from jobyard.model.records import NewJob
-from jobyard.stores.metadata import (
+from jobyard.stores.entries import (
     GROUP_KINDS,
     Change,
     Entries,

@@ -10,7 +10,7 @@ from jobyard.model.records import Endings, GroupStats, Page, Query, QueueStats
 from jobyard.model.states import State
 from jobyard.stores import search
 from jobyard.stores.contract import MAX_BATCH, Queries
-from jobyard.stores.metadata import queue_stats
+from jobyard.stores.queues import queue_stats
 from jobyard.stores.redis.client import ScriptClient
 from jobyard.stores.redis.scripts import Script
 

@@ -18,7 +18,7 @@ from jobyard.model.fields import GroupSlot, Phase, StopRequest
 from jobyard.model.records import Declared, LeaseStatus
 from jobyard.model.states import Kind, Pool, State, Verdict
 from jobyard.stores import contract
-from jobyard.stores.metadata import EntryKind
+from jobyard.stores.entries import EntryKind
 from jobyard.stores.migrations import CURRENT_VERSION
 from jobyard.stores.redis import rows
 

@@ -7,7 +7,7 @@ from msgspec import json
 from jobyard.model.fields import StoredJob
 from jobyard.model.job_records import Record
 from jobyard.stores.contract import Transfer
-from jobyard.stores.metadata import GROUP_KINDS, EntryKind, Expected, WholeEntry
+from jobyard.stores.entries import GROUP_KINDS, EntryKind, Expected, WholeEntry
 from jobyard.stores.redis.client import ScriptClient
 from jobyard.stores.redis.scripts import Script
 

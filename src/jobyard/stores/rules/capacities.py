@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from jobyard.model.times import MINUTE
-from jobyard.stores.metadata import STORED, Entry, EntryKind
+from jobyard.stores.entries import Entry, EntryKind
+from jobyard.stores.queues import STORED
 from jobyard.stores.rules.database import entry_scope
 from jobyard.stores.rules.unit_of_work import UnitOfWork
 

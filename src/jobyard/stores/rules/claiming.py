@@ -7,7 +7,7 @@ from msgspec import json, structs
 from jobyard.model.records import Claim, ClaimedJob, ClaimRequest
 from jobyard.model.times import SECOND
 from jobyard.stores.contract import MAX_BATCH
-from jobyard.stores.metadata import Entry, EntryKind
+from jobyard.stores.entries import Entry, EntryKind
 from jobyard.stores.rules import turns
 from jobyard.stores.rules.database import Candidates, Collision, ReadyRange
 from jobyard.stores.rules.groups import fill_slots, note_group

@@ -2,7 +2,7 @@
 
 It has four tables. Jobs are `StoredJob` rows. Records are those of `model.job_records`, and change
 only under the lock of their job. Counts hold the number of jobs by queue and state. Entries are the
-texts of `stores.metadata`.
+texts of `stores.entries`.
 
 A row that a write transaction loads is locked until that ends. So is a scope, which is a name for
 something that has no row. Unrelated work shares no lock, and locks are taken in this order:
@@ -26,7 +26,7 @@ from jobyard.model.records import ClaimedJob, ClaimRequest, NewJob, Outcome
 from jobyard.model.states import Pool
 from jobyard.stores.admission import Conflicts, Wanted
 from jobyard.stores.contract import Admin
-from jobyard.stores.metadata import Entry, EntryKind, GroupEntries, WholeEntry
+from jobyard.stores.entries import Entry, EntryKind, GroupEntries, WholeEntry
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from msgspec import json
 
 from jobyard.model.records import NewJob, Retention
 from jobyard.stores.contract import MAX_BATCH
-from jobyard.stores.metadata import Change, Entries, Entry, EntryKind, Expected, GroupEntries
+from jobyard.stores.entries import Change, Entries, Entry, EntryKind, Expected, GroupEntries
 from jobyard.stores.rules import capacities, throttling
 from jobyard.stores.rules.adding import add_without_capacity
 from jobyard.stores.rules.database import (

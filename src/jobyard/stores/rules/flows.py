@@ -10,7 +10,7 @@ from jobyard.model.fields import Phase, StoredJob
 from jobyard.model.records import ScheduleRecord
 from jobyard.model.states import FINAL, Kind, State
 from jobyard.stores.contract import MAX_BATCH
-from jobyard.stores.metadata import Entry, EntryKind
+from jobyard.stores.entries import Entry, EntryKind
 from jobyard.stores.rules.adding import add_without_capacity, insert
 from jobyard.stores.rules.groups import fill_slots
 from jobyard.stores.rules.lifecycle import (

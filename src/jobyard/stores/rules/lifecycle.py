@@ -27,7 +27,7 @@ def start(work: UnitOfWork, row: StoredJob) -> None:
 
 def wake(work: UnitOfWork, row: StoredJob) -> None:
     """Move a job on whose `wake_at` has come."""
-    if row.records and (summary := summary_of(row.records)).is_parked:
+    if row.records and (summary := summary_of(row.records)).is_suspended:
         records.end(work, row, summary, "")
         records.save(work, row, summary)
         resume(work, row)
@@ -148,7 +148,7 @@ def _wait(work: UnitOfWork, row: StoredJob, outcome: Outcome, operation: Operati
     elif outcome.children:
         _await_child(work, row, Kind.CALLER, outcome.children)
     else:
-        summary.is_parked, summary.topic = True, operation.topic
+        summary.is_suspended, summary.topic = True, operation.topic
         deadline = records.deadline_of(operation, work.now)
         work.change(row, state=outcome.state, due_at=deadline or row.due_at, wake_at=deadline)
     records.save(work, row, summary)
@@ -195,7 +195,7 @@ def finish(
     if row.schedule is not None:
         work.ended_ticks.append(row)
     if row.records and state is State.CANCELLED and row.state is not State.RUNNING:
-        records.unpark(summary := summary_of(row.records))
+        records.end_suspension(summary := summary_of(row.records))
         fields |= {"records": summary.encode(), "notes": None}
     is_cause = _follow_up(work, row, state, on_failure) or row.holds_cause
     if row.parent:

@@ -46,7 +46,7 @@ def end(work: UnitOfWork, row: StoredJob, summary: RecordSummary, ending: str) -
     work.new_records.append(Record(row.seq, RecordKind.ENDING, "", number, work.now, ending))
     summary.size += size_of(ending)
     summary.is_open = False
-    unpark(summary)
+    end_suspension(summary)
     _start_attempts_again(work, row)
 
 
@@ -64,8 +64,8 @@ def _start_attempts_again(work: UnitOfWork, row: StoredJob) -> None:
         work.change(row, attempts=0, rescues=0)
 
 
-def unpark(summary: RecordSummary) -> None:
-    summary.is_parked, summary.topic = False, None
+def end_suspension(summary: RecordSummary) -> None:
+    summary.is_suspended, summary.topic = False, None
 
 
 def deadline_of(operation: Operation, now: int) -> int | None:

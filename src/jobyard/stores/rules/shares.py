@@ -7,7 +7,7 @@ from msgspec import json
 
 from jobyard.model.limits import Limits, RateWindow
 from jobyard.model.records import ClaimRequest
-from jobyard.stores.metadata import QueueSettings
+from jobyard.stores.queues import QueueSettings
 from jobyard.stores.rules.database import LoneRange, QueueUse, ReadyRange, Snapshot
 
 _NO_LIMITS = Limits()

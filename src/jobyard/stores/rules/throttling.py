@@ -15,7 +15,8 @@ from jobyard.model.limits import Limits, RateWindow, group_limits
 from jobyard.model.records import ClaimedJob, Outcome
 from jobyard.model.states import State
 from jobyard.model.times import micros, seconds
-from jobyard.stores.metadata import Entry, EntryKind, GroupEntries, GroupSettings
+from jobyard.stores.entries import Entry, EntryKind, GroupEntries
+from jobyard.stores.queues import GroupSettings
 from jobyard.stores.rules.database import Candidates, Group, entry_scope, group_scope
 from jobyard.stores.rules.shares import Share
 from jobyard.stores.rules.unit_of_work import UnitOfWork

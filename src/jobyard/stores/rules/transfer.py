@@ -9,7 +9,7 @@ from msgspec import structs
 from jobyard.model.fields import StoredJob
 from jobyard.model.job_records import Record
 from jobyard.stores.contract import MAX_BATCH, Transfer
-from jobyard.stores.metadata import Entry, EntryKind, Expected, WholeEntry
+from jobyard.stores.entries import Entry, EntryKind, Expected, WholeEntry
 from jobyard.stores.rules.database import CURRENT, Database, Transaction
 from jobyard.stores.rules.entries import are_as_expected
 from jobyard.stores.rules.rows import COUNTED_BY_ROWS

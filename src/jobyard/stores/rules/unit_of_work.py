@@ -12,7 +12,8 @@ from jobyard.model.records import Declared, NewJob, Retention, Route
 from jobyard.model.states import FINAL
 from jobyard.model.times import MINUTE
 from jobyard.stores.contract import MAX_BATCH
-from jobyard.stores.metadata import STORED, EntryKind
+from jobyard.stores.entries import EntryKind
+from jobyard.stores.queues import STORED
 from jobyard.stores.rules.database import CURRENT, MemberRange, RecordRange, Transaction
 from jobyard.stores.rules.rows import COUNTED_BY_ROWS
 

@@ -23,7 +23,8 @@ from jobyard.model.states import FINAL
 from jobyard.stores import admission
 from jobyard.stores.admission import Admitted, Conflicts, Wanted
 from jobyard.stores.contract import ExternalTransactions
-from jobyard.stores.metadata import STORED, EntryKind
+from jobyard.stores.entries import EntryKind
+from jobyard.stores.queues import STORED
 from jobyard.stores.rules import adding
 from jobyard.stores.rules.database import CURRENT, Database, Transaction
 from jobyard.stores.rules.rows import COLUMNS, COUNTED_BY_ROWS, new_rows, replacement

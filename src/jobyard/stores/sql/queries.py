@@ -14,7 +14,8 @@ from jobyard.model.states import State
 from jobyard.model.times import time_until
 from jobyard.stores import search
 from jobyard.stores.contract import Queries
-from jobyard.stores.metadata import EntryKind, queue_stats
+from jobyard.stores.entries import EntryKind
+from jobyard.stores.queues import queue_stats
 from jobyard.stores.rules.database import Database
 from jobyard.stores.rules.listing import Match, by_name, page_of
 from jobyard.stores.sql.statements import WITHOUT_ARGS

@@ -10,7 +10,7 @@
 --   records      (job, kind, name, number) -> created_at, value; see model/job_records.py
 --   job_counts   (minute, queue, state, shard) -> amount. A count is the sum over its shards.
 --                Minute 0 counts the jobs as they are, and any other that minute's endings
---   entries      (kind, name, part) -> value, expires_at, due_at; see stores/metadata.py. On a
+--   entries      (kind, name, part) -> value, expires_at, due_at; see stores/entries.py. On a
 --                server, the kind `lock` has a row for each scope in use, and `unfilled` lists groups
 --
 -- Indexes on jobs. A job with no options is only in the first three, and in by_prune once finished:

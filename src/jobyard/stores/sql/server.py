@@ -16,8 +16,8 @@ from jobyard.model.fields import StoredJob
 from jobyard.model.times import micros
 from jobyard.stores import migrations
 from jobyard.stores.contract import CALL_DEADLINE
+from jobyard.stores.entries import GroupEntries
 from jobyard.stores.errors import SchemaChanged, StoreBusy
-from jobyard.stores.metadata import GroupEntries
 from jobyard.stores.migrations import Migrator, ProgressCallback
 from jobyard.stores.rules.database import (
     Collision,

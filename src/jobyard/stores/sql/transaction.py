@@ -18,7 +18,7 @@ from jobyard.model.records import ClaimedJob, NewJob
 from jobyard.model.states import Pool
 from jobyard.stores.admission import SHORT_FIELDS, Conflicts, Wanted
 from jobyard.stores.contract import HISTORY, MAX_BATCH
-from jobyard.stores.metadata import GROUP_KINDS, Entry, EntryKind, GroupEntries, WholeEntry
+from jobyard.stores.entries import GROUP_KINDS, Entry, EntryKind, GroupEntries, WholeEntry
 from jobyard.stores.migrations import CURRENT_VERSION, finished_version
 from jobyard.stores.rules.database import (
     CURRENT,

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from jobyard.events import AutoResetEvent
 from jobyard.model.errors import JobyardError
-from jobyard.signals import Signal
 from jobyard.stores.errors import SchemaChanged
 from jobyard.stores.rules.database import Collision
 
@@ -28,7 +28,7 @@ class _Write:
         self.work = work
         self.is_offered = self.is_done = False
         self.answer: Any = None
-        self.signal = Signal()
+        self.event = AutoResetEvent()
 
 
 class _Refused(Exception):
@@ -51,7 +51,7 @@ class GroupCommit:
             if self._is_busy:
                 own.is_offered = True
                 self._waiting.append(own)
-                while self._is_busy and not own.is_done and own.signal.wait(_LONGEST_WAIT):
+                while self._is_busy and not own.is_done and own.event.wait(_LONGEST_WAIT):
                     pass
             return own.answer if own.is_done else self._lead(own, alone)
         finally:
@@ -65,7 +65,7 @@ class GroupCommit:
             self._is_busy = False
             for write in list(self._waiting):
                 if write.is_offered:
-                    write.signal.set()
+                    write.event.set()
                     break
 
     def _commit(self, own: _Write, alone: Work, connection: sqlite3.Connection) -> Any:
@@ -94,7 +94,7 @@ class GroupCommit:
             raise
         finally:
             for write in writes:
-                write.signal.set()
+                write.event.set()
 
 
 def _run_all(writes: list[_Write], connection: sqlite3.Connection) -> None:

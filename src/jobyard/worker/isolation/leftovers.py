@@ -36,7 +36,7 @@ class Leftovers:
 
     def __init__(self) -> None:
         self._work: list[Work] = []
-        self._prune_at = 64
+        self._tidy_at = 64
         self._lock = threading.Lock()  # A job's own threads may start more.
         self.earlier_orphans: set[int] | None = None
         """Set once a job that has its process to itself has started another."""
@@ -47,8 +47,8 @@ class Leftovers:
     def add(self, work: Work) -> None:
         with self._lock:
             self._work.append(work)
-        if len(self._work) >= self._prune_at:
-            self._prune_at = 64 + 2 * len(self._running())
+        if len(self._work) >= self._tidy_at:
+            self._tidy_at = 64 + 2 * len(self._running())
 
     def pending(self) -> list[Work]:
         running = self._running()

@@ -81,9 +81,7 @@ def _starting_subprocess(job: JobContext, start: Call, process: Any, *_: Any, **
             """
             return process.returncode is None and processes.is_running(process.pid)
 
-        description = f"the process {process.pid}, started at {place}"
-        stop = partial(processes.kill_tree, process.pid)
-        leftovers_of(job).add(Work(description, is_running, stop))
+        _note_process(job, process.pid, place, is_running, is_daemon=False)
 
 
 def _starting_process(job: JobContext, start: Call, process: Any) -> None:
@@ -101,9 +99,14 @@ def _starting_process(job: JobContext, start: Call, process: Any) -> None:
             except ValueError:  # It has been closed.
                 return False
 
-        description = f"the process {process.pid}, started at {place}"
-        stop = partial(processes.kill_tree, process.pid)
-        leftovers_of(job).add(Work(description, is_running, stop, process.daemon))
+        _note_process(job, process.pid, place, is_running, is_daemon=process.daemon)
+
+
+def _note_process(
+    job: JobContext, pid: int, place: str, is_running: Callable[[], bool], *, is_daemon: bool
+) -> None:
+    description, stop = f"the process {pid}, started at {place}", partial(processes.kill_tree, pid)
+    leftovers_of(job).add(Work(description, is_running, stop, is_daemon))
 
 
 def _shielding(shield: Callable[[Any], Any], job: JobContext, _: Call, arg: Any) -> Any:

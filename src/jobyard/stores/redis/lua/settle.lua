@@ -59,7 +59,7 @@ local function wait(row, outcome, operation)
   elseif outcome.children then
     await_child(row, CALLER, outcome.children)
   else
-    summary.is_parked, summary.topic = true, operation.topic
+    summary.is_suspended, summary.topic = true, operation.topic
     row.state, row.wake_at = outcome.state, deadline_of(operation)
     row.due_at = row.wake_at or row.due_at
   end

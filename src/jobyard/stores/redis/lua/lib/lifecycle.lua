@@ -32,7 +32,7 @@ end
 local function wake(row)
   if row.is_throttled then return release(row) end
   local summary = row.records and summary_of(row)
-  if summary and summary.is_parked then
+  if summary and summary.is_suspended then
     end_operation(row, summary, '')
     save_summary(row, summary)
     return resume(row)
@@ -106,7 +106,7 @@ local function finish(row, state, on_failure)
   end
   if row.records and state == CANCELLED and row.state ~= RUNNING then
     local summary = summary_of(row)
-    unpark(summary)
+    end_suspension(summary)
     save_summary(row, summary)
     row.notes = nil
   end

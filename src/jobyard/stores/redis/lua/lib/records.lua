@@ -44,8 +44,8 @@ local function begin_operation(row, summary, operation)
   row.attempts, row.rescues, row.expires_at = nil, nil, nil
 end
 
-local function unpark(summary)
-  summary.is_parked, summary.topic = nil, nil
+local function end_suspension(summary)
+  summary.is_suspended, summary.topic = nil, nil
 end
 
 -- Store the ending of the last operation, in place of any that it has.
@@ -53,7 +53,7 @@ local function end_operation(row, summary, ending)
   put_record(row, RECORD_ENDING, '', summary.count - 1, ending)
   summary.size, summary.is_open = summary.size + #ending, nil
   row.attempts, row.rescues = nil, nil
-  unpark(summary)
+  end_suspension(summary)
 end
 
 local function keep_log(row, text)

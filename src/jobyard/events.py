@@ -4,8 +4,8 @@ import contextlib
 import threading
 
 
-class Signal:
-    """An event that resets as it wakes. It is a bare lock, because the exception that stops a job
+class AutoResetEvent:
+    """It resets as it wakes. It is a bare lock, because the exception that stops a job
     can leave a `threading.Event` locked for good.
     """
 
