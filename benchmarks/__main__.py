@@ -1,4 +1,4 @@
-"""Run benchmark suites, and print each figure beside its target. Linux only."""
+"""Run benchmark suites, and print their figures and the targets that they miss. Linux only."""
 
 import argparse
 import importlib

@@ -1,5 +1,6 @@
 """A suite's `run(rounds)` yields `Row`s, and this prints them as a Markdown table."""
 
+import sys
 from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
@@ -27,28 +28,31 @@ def medians(rounds, **measures):
 
 
 def print_report(title, rows):
-    print(f"\n### {title}\n\n| Measure | Jobyard | Against | Ratio | Target | Met |")
-    print("|---|---|---|---|---|---|")
+    """The table is as docs/benchmarks.md has it. A line follows for each target that is missed."""
+    print(f"\n### {title}\n\n| Measure | Jobyard | Against | Ratio |\n|---|---|---|---|")
     for row in rows:
-        print(f"| {' | '.join(_cells(row))} |", flush=True)
+        print(f"| {' | '.join(_cells(row))} |")
+    print()
+    for row in rows:
+        if target := _missed_target(row):
+            print(f"Missed: {row.measure}: {target}")
+    sys.stdout.flush()
 
 
 def _cells(row):
-    compared = row.other is not None
-    value, unit = (row.ours / row.other, "x") if compared else (row.ours, f" {row.unit}")
-    target, met = "", ""
-    if row.at_least is not None:
-        target, met = f"at least {row.at_least:.3g}{unit}", value >= row.at_least
-    elif row.at_most is not None:
-        target, met = f"at most {round(row.at_most, 3):,.4g}{unit}", value <= row.at_most
-    return [
-        row.measure,
-        _amount(row.ours, row.unit),
-        f"{row.other_name} {_amount(row.other, row.unit)}" if compared else "",
-        f"{value:.2f}x" if compared else "",
-        target,
-        {True: "yes", False: "**no**", "": ""}[met],
-    ]
+    if row.other is None:
+        return [row.measure, _amount(row.ours, row.unit), "", ""]
+    other = f"{row.other_name} {_amount(row.other, row.unit)}"
+    return [row.measure, _amount(row.ours, row.unit), other, f"{row.ours / row.other:.2f}x"]
+
+
+def _missed_target(row):
+    value, unit = (row.ours, f" {row.unit}") if row.other is None else (row.ours / row.other, "x")
+    if row.at_least is not None and value < row.at_least:
+        return f"{value:.3g}{unit}, and the target is at least {row.at_least:.3g}{unit}"
+    if row.at_most is not None and value > row.at_most:
+        return f"{value:.3g}{unit}, and the target is at most {row.at_most:.4g}{unit}"
+    return None
 
 
 def _amount(value, unit):

@@ -45,7 +45,11 @@ def test_each_period_has_its_own_runs_and_a_repeated_write_counts_once(app):
         slow, other = app.task_stats(period)
         assert (slow.runs, slow.failures, other.runs) == (3 * writes, writes, writes)
         assert (slow.run_p50, slow.run_p95, slow.wait_p95) == (2, 60, 0)
-    assert [one.runs for _, one in task_stats.over_time(app.store, "day", "slow") if one.runs] == [
+    assert [
+        one.runs
+        for _, one in task_stats.over_time(task_stats.read(app.store, "day", "slow"), "slow")
+        if one.runs
+    ] == [
         3,
         6,
     ]

@@ -136,7 +136,7 @@ def test_the_job_that_holds_one_of_500_groups_is_found(page, address, local_app)
     )
 
     second = local_app.store.queries.find(Query(group="tenant-250", task="second"), None, 1)
-    page.goto(f"{address}/ui/job?id={second.records[0].id}")
+    page.goto(f"{address}/ui/job?id={second.jobs[0].id}")
     reasons = ["Its group is paused.", "its turn in its group, behind first, which is blocked."]
     expect(page.locator("#alerts li")).to_contain_text(reasons)
     link(page, "See that job").click()
