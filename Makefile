@@ -15,11 +15,10 @@ test-floors: .venv-floors/installed
 	.venv-floors/bin/pytest -n 4 --dist loadgroup $(or $(ARGS),$(FLOORS_TESTS))
 	$(if $(ARGS),,.venv-floors/bin/pytest --stores postgres,mysql,redis tests/package -k store)
 
-# What Python 3.14 changes: annotations, asyncio and the way multiprocessing starts a process.
+# The core, and what Python 3.14 changes: annotations, asyncio and how a process is started.
 PYTEST_314 = .servers/python314/bin/pytest
-TESTS_314 = --stores sqlite tests/core/test_cli.py tests/core/test_round_trip.py tests/package \
-	tests/real_code/test_annotations.py tests/real_code/test_callables.py \
-	tests/real_code/test_isolation.py
+TESTS_314 = --stores sqlite tests/core tests/package tests/real_code/test_annotations.py \
+	tests/real_code/test_callables.py tests/real_code/test_isolation.py
 test-3.14:
 ifeq ($(wildcard $(PYTEST_314)),)
 	@echo 'Python 3.14 is not installed; `make servers` installs it'; [ -z "$$CI" ]

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chart`: draw docs/images/drain.svg from the tables of docs/benchmarks.md."""
+"""`python -m benchmarks.chart`: draw docs/images/drain.svg from docs/benchmarks.md."""
 
 import re
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -50,6 +51,7 @@ def main():
     names = [name for word in options.stores for name in word.split(",")]
     if unknown := set(names) - set(BACKENDS):
         parser.error(f"no such store: {', '.join(sorted(unknown))}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that its processes are stopped.
     held = [campaign_on(name, options) for name in names]
     return 0 if all(held) else 1
 
