@@ -1,7 +1,7 @@
 """What is done to the processes and the store. Each fault undoes itself.
 
 A fault returns whom it may have cost their jobs. An outage of the store costs nobody any, and nor
-does a deploy, a stalled log, or a connection that can be opened again at once.
+does a stalled log, or a connection that can be opened again at once.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from pathlib import Path
 from time import monotonic, sleep
 
 from jobyard import Spec
+from jobyard.client.hooks import DEFAULT_GRACE
 from tests.chaos import freezing, ledger, rules
 from tests.chaos.producer import patiently
 from tests.chaos.workers import exit_of, send
@@ -165,7 +166,10 @@ class Faults:
             sleep(self._past_rescue)
 
     def deploy(self, _, chance):
-        """Replace the workers one by one with new code, whose new task has jobs from the start."""
+        """Replace the workers one by one with new code, whose new task has jobs from the start.
+
+        It costs a worker its jobs only if other faults keep it from the store for all of its grace.
+        """
         self._deploys += 1
         self._enqueue([Spec(f"{rules.SINCE} {self._deploys}", {"seconds": 0.02})] * 20)
         for worker in self._workers:
@@ -175,7 +179,11 @@ class Faults:
                 worker.start()
                 sleep(chance.uniform(0, 2))
                 old.send_signal(signal.SIGTERM)
+                began = monotonic()
                 assert not (how := exit_of(old)), f"{name} {how}"
+                if monotonic() - began > DEFAULT_GRACE:
+                    ran_out = ledger.Fault("grace_ran_out", began, monotonic(), [name])
+                    ledger.write(self._folder, ran_out)
 
     def send_large_arguments(self, _, chance):
         for _ in range(6):

@@ -15,7 +15,7 @@ def test_a_short_campaign_on_a_store_that_was_left_busy_harms_no_job(store_name,
     report = Campaign(store_name, seed=1, **sizes).run(tmp_path)
     assert report.violations == {}
     assert report.jobs >= 2000
-    assert report.faults.keys() == {*kinds, "kill_release"}
+    assert report.faults.keys() >= {*kinds, "kill_release"}
 
 
 @pytest.mark.stores("sqlite")
