@@ -7,6 +7,7 @@ from itertools import pairwise
 from msgspec import json
 
 from jobyard.client import steps
+from jobyard.client.listing import pages
 from jobyard.model.failures import decode_errors
 from jobyard.model.records import Query
 from jobyard.model.times import SECOND
@@ -27,12 +28,7 @@ class Evidence:
         self.runs = _grouped(by_type[Started], lambda start: start.job)
         self.ends = {end.run: end for end in by_type[Ended]}
         self.stats, self.history = store.queries.stats(), store.queries.history(0)
-        self.jobs, cursor = {}, None
-        while True:
-            page = store.queries.find(Query(), cursor, 1000)
-            self.jobs |= {job.id: job for job in page.jobs}
-            if (cursor := page.cursor) is None:
-                break
+        self.jobs = {job.id: job for page in pages(store, Query(), 1000) for job in page}
         in_order = sorted(self.jobs.values(), key=lambda job: job.position)
         self.members = _grouped(in_order, lambda job: job.parent)
         self.stepped, self.replayed = (
