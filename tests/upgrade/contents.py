@@ -80,12 +80,15 @@ def _redis(backend, url, namespace):
     schema |= {f"meta {field}" for field in admin.hkeys(f"{prefix}meta")}
     is_old = admin.type(f"{prefix}rows") == b"hash"
     packed = admin.hgetall(prefix + ("rows" if is_old else "jobs"))
-    return schema, [_by_place(msgpack.decode(packed[seq])) for seq in sorted(packed, key=int)]
+    return schema, [_redis_row(packed[seq]) for seq in sorted(packed, key=int)]
 
 
-def _by_place(row):
-    """Lua packs a table that has no gaps as a list."""
-    return dict(enumerate(row, 1)) if isinstance(row, list) else row
+def _redis_row(stored):
+    """A group stands before its row. Lua packs a table that has no gaps as a list."""
+    _, group, packed = stored.split(b"\0", 2) if stored[0] == 0 else (None, None, stored)
+    row = msgpack.decode(packed)
+    row = dict(enumerate(row, 1)) if isinstance(row, list) else row
+    return row | ({"group": group} if group else {})
 
 
 def _mongodb(backend, url, namespace):

@@ -12,7 +12,7 @@ whole batch:
     args, results, errors, follow_ups       seq -> text, where there is any that is not in the row
 
 Indexes are sorted sets of seqs, scored by the seq unless another score is given. They follow from
-the rows; see lua/lib/unit_of_work.lua. Q is a queue. A lane L is a priority, followed by `:serial`
+the rows; see lua/lib/indexes.lua. Q is a queue. A lane L is a priority, followed by `:serial`
 or `:shared` if the jobs' pool is known.
 
     STATE:Q      scheduled, blocked, completed, failed and cancelled jobs

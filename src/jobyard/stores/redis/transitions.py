@@ -34,7 +34,7 @@ _SHORT_RESULT = 32
 
 
 class _SharedFields(Struct, gc=False):
-    """What the jobs of one batch have in common."""
+    """What the jobs of one batch have in common, and the group of each."""
 
     task: str
     queue: str
@@ -46,7 +46,7 @@ class _SharedFields(Struct, gc=False):
     no_prefetch: bool = False
     due_at: int = 0
     options: str | None = None
-    group: str | None = None
+    groups: list[str] | None = None
     notes: str | None = None
     records: str | None = None
 
@@ -108,6 +108,9 @@ class RedisTransitions(Transitions):
             map(reply.shared_fields.__getitem__, reply.shared_numbers),
             request.token,
         )
+        for shared in reply.shared_fields:
+            if shared.groups:
+                shared.groups.reverse()
         instants = [identity[:INSTANT_DIGITS] for identity in reply.identities]
         # This is three times as fast as `int`.
         seqs, created = convert([reply.seqs, instants], list[list[int]], strict=False)
@@ -116,11 +119,11 @@ class RedisTransitions(Transitions):
                 seq,
                 identity[INSTANT_DIGITS:],
                 shared.task,
-                args,
+                args or "",
                 shared.options,
                 shared.attempts,
                 shared.priority,
-                shared.group,
+                shared.groups.pop() if shared.groups else None,
                 shared.notes,
                 shared.records,
                 shared.has_dependents,
@@ -134,8 +137,9 @@ class RedisTransitions(Transitions):
             for seq, identity, created_at, args, shared in zip(
                 seqs, reply.identities, created, all_args, all_shared, strict=True
             )
-            if args is not None  # Otherwise the job was removed while this process stood still.
         ]
+        if None in all_args:  # A job was removed while this process stood still.
+            jobs = [job for job, args in zip(jobs, all_args, strict=True) if args is not None]
         return Claim(jobs, reply.now, reply.retry_in, reply.sweep_in, reply.more)
 
     def settle(

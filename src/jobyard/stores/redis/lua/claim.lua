@@ -48,7 +48,8 @@ local function take(queue, settings, last, is_limited)
       if not range then break end
     end
     local seq, row = range.seqs[range.at], range.rows[range.at]
-    local allowance = has_allowances and row.group and allowance_of(row, settings)
+    local group = has_grouped and range.groups[range.at] or nil
+    local allowance = has_allowances and group and allowance_of(queue, group, settings)
     if allowance and allowance.left <= 0 then
       if refused == MAX_BATCH then break end
       append(allowance.refused, seq)
@@ -58,19 +59,20 @@ local function take(queue, settings, last, is_limited)
       if skipped[row.task] or (number > slots and (row.no_prefetch or needs_slot)) then break end
       if row.args_size > 0 and not spend_bytes(row) then break end
       if not row.seqs then
-        row.seqs, row.shared_number = {}, #batches
+        row.seqs, row.groups, row.shared_number = {}, group and {}, #batches
         append(batches, row)
       end
       row.seqs[#row.seqs + 1], range.at = seq, range.at + 1
+      if group then row.groups[#row.seqs] = group end
       claimed[number], shared_numbers[number], number = seq, row.shared_number, number + 1
       if needs_slot then row.needs_slot = true end
       if allowance then allowance.left, allowance.taken = allowance.left - 1, allowance.taken + 1 end
-      if has_grouped then ungrouped_first[queue] = row.group ~= nil end
-      if has_wide_groups and row.group then
-        note_group(row)
+      if has_grouped then ungrouped_first[queue] = group ~= nil end
+      if has_wide_groups and group then
+        noted_groups[group_index(queue, group)] = true
         if not allowance or allowance.left > 0 then
-          local next_seq, next_row = follower_of(row, is_ours)
-          if next_seq then add_follower(followers, next_seq, next_row) end
+          local next_seq, next_row = follower_in(queue, group, is_ours)
+          if next_seq then add_follower(followers, next_seq, next_row, group) end
         end
       end
     end
@@ -100,7 +102,7 @@ local function start(row)
   work.change(row)
   return {
     task = row.task, options = row.options, attempts = row.attempts, priority = row.priority,
-    group = row.group, notes = row.notes, records = row.records, queue = row.queue,
+    groups = row.groups, notes = row.notes, records = row.records, queue = row.queue,
     has_dependents = (row.parent or row.schedule or row.has_follow_ups or row.holds_cause)
       and 1 or 0,
     no_prefetch = row.no_prefetch or row.needs_slot, args_size = row.args_size,

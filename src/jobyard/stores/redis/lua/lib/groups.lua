@@ -4,7 +4,9 @@
 local noted_groups = {}
 
 local function note_group(row)
-  if row.group then noted_groups[group_index(row.queue, row.group)] = true end
+  if not row.group then return end
+  local prefix = group_index(row.queue, '')
+  for _, group in ipairs(row.groups or { row.group }) do noted_groups[prefix .. group] = true end
 end
 
 local function holders_of(index)
@@ -30,23 +32,38 @@ local function has_slot(head, holders)
   return holders < head.group_limit and (head.state == BLOCKED or head.due_at <= now)
 end
 
+-- The seq at the head of a group's line, and how many jobs hold its slots.
+local function head_and_holders(index)
+  local first = call('ZRANGE', index, '0', '0', 'WITHSCORES')
+  if not first[1] then return nil end
+  if string.sub(first[2], 1, 1) ~= '-' then return seq_of_member(first[1]), 0 end
+  local seq = first_in_line(index)
+  return seq, seq and holders_of(index)
+end
+
 -- Make the head of each noted group ready if it may start.
 local function fill_slots()
-  work.flush()
-  local indexes, seqs = {}, {}
+  if not next(noted_groups) then return end
+  work.forget()
+  local indexes, seqs, holders, count = {}, {}, {}, 0
   for index in pairs(noted_groups) do
-    local seq = first_in_line(index)
+    local seq, held = head_and_holders(index)
     if seq then
-      append(indexes, index)
-      append(seqs, seq)
+      count = count + 1
+      indexes[count], seqs[count], holders[count] = index, seq, held
     end
   end
   noted_groups = {}
-  for i, head in ipairs(work.load(seqs)) do
-    local holders = holders_of(indexes[i])
-    if has_slot(head, holders) and (holders == 0 or ready_holders_of(indexes[i]) == 0) then
-      head.state, head.group_slot, head.due_at, head.wake_at = READY, SLOT_HELD, now, nil
-      work.change(head)
+  local heads, groups = shared_rows(seqs, {})
+  local batches = {}
+  for i, head in ipairs(heads) do
+    if has_slot(head, holders[i]) and (holders[i] == 0 or ready_holders_of(indexes[i]) == 0) then
+      if not head.seqs then append(batches, head) end
+      add_to_batch(head, seqs[i], groups[i])
     end
+  end
+  for _, batch in ipairs(batches) do
+    batch.state, batch.group_slot, batch.due_at, batch.wake_at = READY, SLOT_HELD, now, nil
+    work.change(batch)
   end
 end

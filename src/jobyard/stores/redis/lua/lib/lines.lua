@@ -3,8 +3,7 @@
 
 local lines = {}
 
-local function line_of(row)
-  local index = group_index(row.queue, row.group)
+local function line_of(index)
   if not lines[index] then
     local holders = holders_of(index)
     lines[index] = {
@@ -19,18 +18,18 @@ end
 local function head_of(line)
   if not line.rows[line.at] then
     line.seqs = seqs_by_rank(line.index, line.rank + line.read, line.read + 1, true)
-    line.rows, line.at, line.read = shared_rows(line.seqs), 1, line.read + #line.seqs
+    line.rows, line.at, line.read = shared_rows(line.seqs, rows_read), 1, line.read + #line.seqs
   end
   return line.rows[line.at]
 end
 
--- The seq and the row of the job that the start of this one makes ready, if the claim may have it.
+-- The seq and the row of the job that a start in this group makes ready, if the claim may have it.
 -- Any other is left to `fill_slots`.
-local function follower_of(started, is_ours)
-  local line = line_of(started)
+local function follower_in(queue, group, is_ours)
+  local line = line_of(group_index(queue, group))
   line.ready_holders = line.ready_holders - 1
   local head = line.ready_holders == 0 and head_of(line)
-  if not head or head.is_expired or not is_ours(head) or not has_slot(head, line.holders) then
+  if not head or is_expired(head) or not is_ours(head) or not has_slot(head, line.holders) then
     return nil
   end
   line.holders, line.ready_holders, line.at = line.holders + 1, 1, line.at + 1

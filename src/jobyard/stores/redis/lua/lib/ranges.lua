@@ -1,6 +1,7 @@
 -- needs: unit_of_work
 -- How a claim reads ready jobs. A range is those of one queue and one pool, either all grouped or
--- all ungrouped. It is read a page at a time, and its next job is `seqs[at]`, with `rows[at]`.
+-- all ungrouped. It is read a page at a time, and its next job is `seqs[at]`, with `rows[at]` and
+-- `groups[at]`.
 --
 -- A claim writes no index until it has chosen all its jobs, so their ranks stay as they are.
 
@@ -9,21 +10,10 @@
 -- after `MAX_BATCH` have been passed over, a range ends with any page that has another.
 local reading = { skipped = {}, wanted = 0, read = 0, passed = 0 }
 
-local rows_by_packed = {}
+local rows_read = {}
 
--- Equal rows are shared, so that their jobs change as one batch.
-local function shared_rows(seqs)
-  local rows = fetch('jobs', seqs)
-  for i = 1, #rows do
-    local row = rows_by_packed[rows[i]]
-    if not row then
-      row = load_row(rows[i])
-      row.is_expired = row.expires_at and row.expires_at <= now
-      rows_by_packed[rows[i]] = row
-    end
-    rows[i] = row
-  end
-  return rows
+local function is_expired(row)
+  return row.expires_at and row.expires_at <= now
 end
 
 local function seqs_by_rank(index, first, count, are_padded)
@@ -71,33 +61,32 @@ local function page_size(range)
   return size + math.max(0, math.min(range.passed, MAX_BATCH - reading.passed))
 end
 
-local function pass_over(seq, row)
-  if row.is_expired then
+local function pass_over(seq, row, group)
+  if is_expired(row) then
     reading.met_expired = true
   elseif reading.other_pool then
-    if not row.seqs then
-      row.seqs, row.pool, reading.has_moved = {}, reading.other_pool, true
-      work.change(row)
-    end
-    append(row.seqs, seq)
+    row.pool, reading.has_moved = reading.other_pool, true
+    add_to_batch(row, seq, group)
+    work.change(row)
   end
 end
 
 local function read_page(range)
   local size, skipped = page_size(range), reading.skipped
   local seqs = seqs_by_rank(range.lanes[#range.lanes].index, range.rank, size, range.is_grouped)
-  local rows, count, kept = shared_rows(seqs), #seqs, 0
+  local rows, groups = shared_rows(seqs, rows_read)
+  local count, kept, last_kept = #seqs, 0, nil
   for i = 1, count do
     local row = rows[i]
-    if row.is_expired or skipped[row.task] then
-      pass_over(seqs[i], row)
+    if row ~= last_kept and (is_expired(row) or skipped[row.task]) then
+      pass_over(seqs[i], row, groups[i])
     else
-      kept = kept + 1
-      seqs[kept], rows[kept] = seqs[i], row
+      kept, last_kept = kept + 1, row
+      if kept < i then seqs[kept], rows[kept], groups[kept] = seqs[i], row, groups[i] end
     end
   end
   for i = kept + 1, count do seqs[i], rows[i] = nil, nil end
-  range.seqs, range.rows, range.at = seqs, rows, 1
+  range.seqs, range.rows, range.groups, range.at = seqs, rows, groups, 1
   range.read, reading.read = range.read + count, reading.read + count
   range.passed, reading.passed = range.passed + count - kept, reading.passed + count - kept
   range.rank = range.rank + count

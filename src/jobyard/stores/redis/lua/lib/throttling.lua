@@ -9,9 +9,8 @@ local function limits_groups(queue, settings)
   return call('EXISTS', 'entries:' .. group_kind(ENTRY_GROUP, queue), holds) > 0
 end
 
--- `left` is how many more jobs the row's group may give to this claim.
-local function allowance_of(row, settings)
-  local queue, group = row.queue, row.group
+-- `left` is how many more jobs the group may give to this claim.
+local function allowance_of(queue, group, settings)
   local index = group_index(queue, group)
   if allowances[index] then return allowances[index] end
   local stored = entry(group_kind(ENTRY_GROUP, queue), group)

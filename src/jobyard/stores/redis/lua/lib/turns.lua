@@ -2,10 +2,12 @@
 -- The order in which one queue's ready jobs start, as in rules/turns.py.
 
 -- Jobs that become ready during a claim wait in `followers`, which has a range for each priority.
-local function add_follower(followers, seq, row)
-  followers[row.priority] = followers[row.priority] or { seqs = {}, rows = {}, at = 1 }
-  append(followers[row.priority].seqs, seq)
-  append(followers[row.priority].rows, row)
+local function add_follower(followers, seq, row, group)
+  local range = followers[row.priority] or { seqs = {}, rows = {}, groups = {}, at = 1 }
+  followers[row.priority] = range
+  append(range.seqs, seq)
+  append(range.rows, row)
+  append(range.groups, group)
 end
 
 local function priority_of(range)

@@ -1,7 +1,7 @@
 -- needs: base
 -- Version 2, second part, one page of a scan: names in place of the coded numbers in each row,
--- `args_size`, and the indexes of tasks and groups. Returns the next cursor, how many rows it has
--- read, and how many there are.
+-- `args_size`, a group in front of its row, and the indexes of tasks and groups. Returns the next
+-- cursor, how many rows it has read, and how many there are.
 
 local cursor = arguments()
 
@@ -15,21 +15,30 @@ local names = {
   [phase_at] = { 'cancelling', 'retrying' },
 }
 
-local scan, changed = call('HSCAN', 'jobs', cursor, 'COUNT', MAX_BATCH), {}
-for i = 1, #scan[2], 2 do
-  local row, is_old = cmsgpack.unpack(scan[2][i + 1]), false
-  call('ZADD', 'task:' .. row[task_at], scan[2][i], scan[2][i])
-  if row[group_at] then call('ZADD', 'in_group:' .. row[group_at], scan[2][i], scan[2][i]) end
+local changed = {}
+
+local function migrate(seq, row)
+  local group, is_old = row[group_at], false
+  call('ZADD', 'task:' .. row[task_at], seq, seq)
+  if group then call('ZADD', 'in_group:' .. group, seq, seq) end
   if row[slot_at] == 1 then row[awaits_turn_at] = true end
   for at, by_number in pairs(names) do
     if type(row[at]) == 'number' then row[at], is_old = by_number[row[at]], true end
   end
-  local length = call('HSTRLEN', 'args', scan[2][i])
+  local length = call('HSTRLEN', 'args', seq)
   if length >= ARGS_BLOCK then row[args_size_at], is_old = length - length % ARGS_BLOCK, true end
-  if is_old then
-    append(changed, scan[2][i])
-    append(changed, cmsgpack.pack(row))
+  if is_old or group then
+    row[group_at] = nil
+    append(changed, seq)
+    append(changed, (group and '\0' .. group .. '\0' or '') .. cmsgpack.pack(row))
   end
+end
+
+-- A scan may meet a row twice. One that starts with its group is done.
+local scan = call('HSCAN', 'jobs', cursor, 'COUNT', MAX_BATCH)
+for i = 1, #scan[2], 2 do
+  local stored = scan[2][i + 1]
+  if string.byte(stored) ~= 0 then migrate(scan[2][i], cmsgpack.unpack(stored)) end
 end
 call_with_all('HSET', 'jobs', changed)
 return reply(scan[1], #scan[2] / 2, call('HLEN', 'jobs'))
