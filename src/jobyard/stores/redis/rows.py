@@ -33,6 +33,10 @@ def ready_batch(template: JobTemplate, args_size: int) -> Raw:
     values = {name: getattr(template, name) for name in SHORT_FIELDS}
     values |= {"state": State.READY, "args_size": args_size}
     row = {_NUMBERS[name]: value for name, value in values.items() if value not in (None, 0)}
-    batch = {name: values[name] for name in ("task", "queue", "priority", "pool")}
-    batch |= {"row": row} | ({} if template.label is None else {"label": template.label})
+    packed = msgpack.encode(row)
+    batch = {name: values[name] for name in ("task", "queue", "pool")}
+    batch["priority"] = str(template.priority)
+    # Lua reads no MessagePack binary, so the bytes get the header of a string.
+    batch["packed"] = Raw(b"\xdb" + len(packed).to_bytes(4) + packed)
+    batch |= {} if template.label is None else {"label": template.label}
     return Raw(msgpack.encode(batch))

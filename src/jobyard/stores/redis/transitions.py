@@ -65,6 +65,7 @@ class _ClaimReply(Struct, array_like=True):
 
 
 _ADD_READY = Script("add_ready", tuple[bool], when_full=False)
+_ADD_READY_ONE = Script("add_ready_one", tuple[bool], when_full=False, any_version=True)
 _ADD = Script("add", tuple[tuple[str, int] | None, list[str], list[bool]], when_full=False)
 _CLAIM = Script("claim", _ClaimReply, repeatable=False)
 _SETTLE = Script("settle", tuple[list[tuple[int, str]], list[int]], repeatable=False)
@@ -90,7 +91,12 @@ class RedisTransitions(Transitions):
         templates = admission.templates_of(jobs)
         if args_by_id := admission.ready_args(jobs, templates):
             ids, args = list(args_by_id), list(args_by_id.values())
-            if add(_ADD_READY, ids, args, *_batches_of(jobs, templates, args))[0]:
+            batches, numbers = _batches_of(jobs, templates, args)
+            if len(jobs) == 1:
+                (is_added,) = add(_ADD_READY_ONE, ids[0], args[0], batches[0])
+            else:
+                (is_added,) = add(_ADD_READY, ids, args, batches, numbers)
+            if is_added:
                 return ids
         full, ids, are_new = add(_ADD, jobs, waive_capacity)
         if full:

@@ -1,7 +1,7 @@
 -- needs: identities lanes
 -- Add jobs that need only an insert. It adds none, and says so, if an id is taken or a queue has a
 -- capacity: add.lua deals with those. `numbers` says which batch each job is in, unless there is
--- one. The unit of work would double the time of a single enqueue, so this writes the indexes itself.
+-- one. The unit of work would double the time, so this writes the indexes itself.
 
 local ids, args, batches, numbers = arguments()
 
@@ -15,7 +15,7 @@ end
 local rows = {}
 for i, seq in ipairs(register(ids, args)) do
   local batch = batches[numbers[i] or 1]
-  if not batch.scored then batch.scored, batch.packed = {}, cmsgpack.pack(batch.row) end
+  batch.scored = batch.scored or {}
   local scored, size = batch.scored, #batch.scored
   scored[size + 1], scored[size + 2] = seq, seq
   rows[2 * i - 1], rows[2 * i] = seq, batch.packed

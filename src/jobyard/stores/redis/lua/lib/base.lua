@@ -1,3 +1,4 @@
+-- needs: wake_ups
 -- What every script starts with. Names in capitals that no file defines come from scripts.py.
 --
 -- Lua 5.1 prints numbers with 14 digits, so a number becomes text only through `digits`.
@@ -26,8 +27,10 @@ local function call(command, name, ...)
 end
 
 local function call_with_all(command, name, values)
-  for first = 1, #values, CHUNK do
-    redis.call(command, PREFIX .. name, unpack(values, first, math.min(#values, first + CHUNK - 1)))
+  local count = #values
+  for first = 1, count, CHUNK do
+    local last = first + CHUNK - 1
+    redis.call(command, PREFIX .. name, unpack(values, first, last < count and last or count))
   end
 end
 
@@ -87,12 +90,4 @@ local function keep_failed() return tonumber(retention.failed) end
 local function use_declared_retention()
   local stored = entry(ENTRY_DECLARED, DECLARED_RETENTION)
   if stored then retention = cjson.decode(stored) end
-end
-
--- It is only a hint, so a user who may not publish still gets the work done. Some hosts disable the
--- sharded commands.
-local function wake_workers()
-  if type(redis.pcall('SPUBLISH', PREFIX .. WAKE_CHANNEL, '')) == 'table' then
-    redis.pcall('PUBLISH', PREFIX .. WAKE_CHANNEL, '')
-  end
 end

@@ -92,20 +92,31 @@ local function add_members(list, score, members)
   end
 end
 
--- Changes of indexes that have yet to be written: scores and members to add, members to remove,
--- and the groups' indexes that may have become empty.
+-- Changes that have yet to be written: by index, the scores and members to add and the members to
+-- remove; and the same for the indexes of groups, by their prefix and then by group.
 local function no_changes()
-  return { additions = {}, removals = {}, shrunk = {} }
+  return { additions = {}, removals = {}, group_additions = {}, group_removals = {} }
+end
+
+local function write_group_indexes(changes)
+  for prefix, by_group in pairs(changes.group_removals) do
+    local directory, added = directory_of(prefix), changes.group_additions[prefix] or NONE
+    for group, members in pairs(by_group) do
+      local index = prefix .. group
+      call_with_all('ZREM', index, members)
+      if directory and not added[group] and call('EXISTS', index) == 0 then
+        append(table_at(changes.removals, directory), group)
+      end
+    end
+  end
+  for prefix, by_group in pairs(changes.group_additions) do
+    for group, scored in pairs(by_group) do call_with_all('ZADD', prefix .. group, scored) end
+  end
 end
 
 local function write_indexes(changes)
+  write_group_indexes(changes)
   local additions, directories = changes.additions, no_changes()
-  for prefix, groups in pairs(changes.shrunk) do
-    local directory = directory_of(prefix)
-    for group in pairs(groups) do
-      if call('EXISTS', prefix .. group) == 0 then append(table_at(changes.removals, directory), group) end
-    end
-  end
   for index, members in pairs(changes.removals) do
     call_with_all('ZREM', index, members)
     local directory, name = directory_of(index)
@@ -123,25 +134,24 @@ local function write_indexes(changes)
   if next(directories.additions) or next(directories.removals) then write_indexes(directories) end
 end
 
--- Each job of a batch may have another group, so these indexes are written at once, job by job.
 local function reindex_groups(row, seqs, before, old_group, changes)
   local after, has_moved = row.group_indexes, row.group ~= old_group
   for prefix in pairs(before) do
     if has_moved or not after[prefix] then
-      local name, groups = PREFIX .. prefix, row.groups or { old_group }
-      local shrunk = directory_of(prefix) and table_at(changes.shrunk, prefix) or {}
+      local by_group, groups = table_at(changes.group_removals, prefix), row.groups or { old_group }
       for i, member in ipairs(members_in(prefix, seqs)) do
-        redis.call('ZREM', name .. groups[i], member)
-        shrunk[groups[i]] = true
+        local list = by_group[groups[i]]
+        if list then append(list, member) else by_group[groups[i]] = { member } end
       end
     end
   end
   for prefix, score in pairs(after) do
     if has_moved or score ~= before[prefix] then
-      local name, groups = PREFIX .. prefix, row.groups or { row.group }
+      local by_group, groups = table_at(changes.group_additions, prefix), row.groups or { row.group }
       local text = score ~= OWN_SEQ and digits(score)
       for i, member in ipairs(members_in(prefix, seqs)) do
-        redis.call('ZADD', name .. groups[i], text or member, member)
+        local list, scored = by_group[groups[i]], { text or member, member }
+        if list then extend(list, scored) else by_group[groups[i]] = scored end
       end
       local directory = (has_moved or not before[prefix]) and directory_of(prefix)
       if directory then add_members(table_at(changes.additions, directory), 0, groups) end
