@@ -190,10 +190,16 @@ class Supervisor:
     def _turn(self) -> None:
         self._wait()
         self.last_turn = monotonic()
+        if self._is_at_rest():  # A new job need not wait for the pools to be tended.
+            self._try(self._claim)
         self._tend_pools()
         self._try(self._call_store)
         if self._fatal_error:
             raise self._fatal_error
+
+    def _is_at_rest(self) -> bool:
+        is_busy = self.load or self._completer.unsettled or self._fetcher.unanswered_token
+        return not is_busy and self._shared.capacity == self.concurrency
 
     def _try(self, work: Callable[[], None]) -> None:
         """Call the store, unless it is out of reach."""

@@ -14,7 +14,7 @@ from jobyard.stores.postgres.connection import Command, PostgresConnection, sett
 from jobyard.stores.postgres.migrator import PostgresMigrator
 from jobyard.stores.postgres.notifier import PostgresNotifier
 from jobyard.stores.postgres.transaction import DIALECT, PostgresTransaction, run_set_up
-from jobyard.stores.rules.database import Collision, LoneRange, Snapshot
+from jobyard.stores.rules.database import Collision, LoneRange, ReadyRange, Snapshot
 from jobyard.stores.sql.connection import Locked
 from jobyard.stores.sql.server import ServerDatabase, ServerTransaction
 from jobyard.stores.sql.statements import Statements
@@ -37,6 +37,8 @@ class PostgresDatabase(ServerDatabase[PostgresConnection]):
         wakes = switch("wakeups", parts.options.pop("wakeups", "true"))
         self._settings = settings_of(parts)
         self._statements = Statements(DIALECT, namespace)
+        self._alone: set[ReadyRange] = set()
+        """Ranges beside which the last snapshot saw no ready job. Their claims take none."""
         self.notifier = PostgresNotifier(self._pool, self.connect, namespace) if wakes else None
 
     def connect(self, deadline: float) -> PostgresConnection:
@@ -83,8 +85,8 @@ class PostgresDatabase(ServerDatabase[PostgresConnection]):
 
     def claim_ungrouped(
         self, lone: LoneRange, request: ClaimRequest, most: int
-    ) -> tuple[list[ClaimedJob], Snapshot]:
-        queue, pool = lone.ready.queue, lone.ready.pool
+    ) -> tuple[list[ClaimedJob], Snapshot | None]:
+        queue, pool, room = lone.ready.queue, lone.ready.pool, request.slots + request.prefetch
         parameters = {
             "queue": queue,
             "pool": pool,
@@ -94,20 +96,37 @@ class PostgresDatabase(ServerDatabase[PostgresConnection]):
             "skip": list(request.skip),
             "no_prefetch": list(request.no_prefetch),
             "slots": request.slots,
-            "room": request.slots + request.prefetch,
+            "room": room,
             "max_bytes": request.max_bytes,
             "token": request.token,
             "lease": request.lease,
         }
 
-        def claim(connection: PostgresConnection, deadline: float) -> tuple[list[Any], Snapshot]:
+        take = ("claim_ungrouped", parameters)
+
+        def claim(
+            connection: PostgresConnection, deadline: float
+        ) -> tuple[list[Any], Snapshot | None]:
             connection.expect_open()
             transaction = self._transaction(connection, deadline)
-            reads = snapshot_calls(request.queues, most)
-            uses, ranges, rows = transaction.commit_with(*reads, ("claim_ungrouped", parameters))
-            return rows, snapshot_of(transaction.now(), uses, ranges)
+            if lone.ready not in self._alone:
+                uses, ranges, rows = transaction.commit_with(
+                    *snapshot_calls(request.queues, most), take
+                )
+                return rows, snapshot_of(transaction.now(), uses, ranges)
+            rows, ((next_wake, has_unfilled_groups, has_ready),) = transaction.commit_with(
+                take, ("after_claim", {"queues": list(request.queues)})
+            )
+            if has_ready and len(rows) < room:
+                return rows, None
+            return rows, Snapshot(transaction.now(), next_wake, has_unfilled_groups, {}, {})
 
         rows, snapshot = self._run(claim, repeatable=False)
+        # Jobs that it could not take, as those of a paused queue, count as others.
+        if snapshot and snapshot.ready.keys() <= ({lone.ready} if rows else set()):
+            self._alone.add(lone.ready)
+        else:
+            self._alone.discard(lone.ready)
         rows.sort()
         shared = (*UNGROUPED, queue, request.token)
         jobs = [ClaimedJob(*row + shared) for row in rows]

@@ -143,6 +143,15 @@ RETURNING seq, id, task, args, options, attempts, priority, group_name, notes, r
         THEN 0 ELSE 1 END,
     no_prefetch, args_size, due_at;
 
+-- name: after_claim
+-- The next wake, whether any groups are unfilled, and whether any job of the queues is still ready.
+-- If none is, that is all that a snapshot would tell, in a fraction of its time.
+SELECT (SELECT wake_at FROM jobyard_jobs WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1),
+    (SELECT 1 FROM jobyard_entries WHERE kind = 'unfilled' LIMIT 1) IS NOT NULL,
+    (SELECT 1 FROM (SELECT :queues AS name) AS wanted CROSS JOIN LATERAL (
+        SELECT FROM jobyard_jobs WHERE state = 'ready' AND queue = wanted.name LIMIT 1
+    ) AS job LIMIT 1) IS NOT NULL;
+
 -- name: ancestors
 WITH RECURSIVE chain (id, seq, parent) AS (
     SELECT id, seq, parent FROM jobyard_jobs WHERE id IN (:ids)

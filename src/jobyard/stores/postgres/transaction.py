@@ -128,9 +128,10 @@ class PostgresTransaction(ServerTransaction):
     def commit_with(self, *calls: Call) -> list[list[Any]]:
         """Run a whole transaction in one round trip, and return each statement's rows.
 
-        The last is its only write, and must change nothing unless the schema is at `:version`.
+        A write must change nothing unless the schema is at `:version`.
         """
-        calls[-1][1]["version"] = CURRENT_VERSION
+        for _, parameters in calls:
+            parameters["version"] = CURRENT_VERSION
         self._writes = self._connection.may_have_committed = True
         commands = [command_of(self._statements, *call) for call in calls]
         return list(map(self._connection.rows, self._round_trip(*commands, COMMIT)[:-1]))

@@ -414,13 +414,14 @@ class Database(Admin, ABC, Generic[X]):
 
     def claim_ungrouped(
         self, lone: LoneRange, request: ClaimRequest, most: int
-    ) -> tuple[list[ClaimedJob], Snapshot] | None:
-        """Take a snapshot, and then claim from a range. None if it has no such shortcut.
+    ) -> tuple[list[ClaimedJob], Snapshot | None]:
+        """Claim from a range in one statement, if the store can. A snapshot may come with that,
+        which need list no ready jobs if the claim is full.
 
         It takes no job if the settings have changed, or if the claim could have one from an earlier
         queue, or from another range of this one.
         """
-        return None
+        return [], None
 
     def complete_alone(self, outcomes: Sequence[Outcome], retention: int) -> Sequence[Outcome]:
         """Complete jobs that are tied to no other. Returns those that it leaves to the rules."""

@@ -156,8 +156,7 @@ class TransactionalTransitions(Transitions):
     def _claim_ungrouped(
         self, lone: LoneRange, request: ClaimRequest
     ) -> tuple[list[ClaimedJob], Snapshot | None]:
-        most = shares.most_counted(request)
-        return self._database.claim_ungrouped(lone, request, most) or ([], None)
+        return self._database.claim_ungrouped(lone, request, shares.most_counted(request))
 
     def _snapshot(self, request: ClaimRequest) -> Snapshot:
         most = shares.most_counted(request)
