@@ -5,7 +5,7 @@ import pytest
 from jobyard import Spec, pipeline
 from jobyard.model import outcomes
 from jobyard.model.failures import decode_errors
-from jobyard.model.records import ClaimRequest
+from jobyard.model.records import ClaimRequest, ClaimWindow
 from jobyard.model.states import Pool, State
 from jobyard.model.times import SECOND
 from jobyard.stores.contract import ARGS_BLOCK, LARGE_ARGS, MAX_BATCH
@@ -253,3 +253,41 @@ def test_a_claim_for_no_bytes_stops_at_each_queues_first_large_job(yard):
     assert yard.claim(9, ["default", "other"], max_bytes=0) == ["a", "b"]
     claim = yard.ask(9, ["default", "other"], max_bytes=0)
     assert (claim.jobs, claim.more) == ([], False)
+
+
+def window_on(yard, tasks, after, until, priority=0):
+    return ClaimWindow("default", priority, tasks, yard[after].seq, yard[until].seq)
+
+
+def test_a_window_gives_its_own_jobs_in_order_and_says_when_it_is_empty(yard):
+    yard.add(Spec("before"), Spec("x"), Spec("a"), Spec("y"), Spec("low", priority=-1))
+    yard.add(Spec("b"), pool=Pool.SERIAL)
+    yard.add(Spec("expired", expires=MOMENT), Spec("c"), Spec("beyond"))
+    known = ["before", "a", "low", "b", "expired", "c", "beyond"]
+    window = window_on(yard, known, after="before", until="c")
+    wait_until(lambda: yard.store.queries.now() > yard["expired"].expires_at)
+
+    first, second = yard.ask(2, window=window), yard.ask(2, window=window)
+    assert (names(first.jobs), first.has_emptied_window) == (["a", "b"], False)
+    assert (names(second.jobs), second.has_emptied_window) == (["c"], True)
+    assert yard.claim() == ["before", "x", "y", "beyond", "low"]
+
+
+def test_a_window_hides_no_grouped_job_and_no_other_queue(yard):
+    yard.add(Spec("x"), Spec("y"), Spec("a"), Spec("grouped", group="g"), Spec("b", queue="other"))
+    claim = yard.ask(9, ["default", "other"], window=window_on(yard, ["a"], "x", "a"))
+    assert sorted(names(claim.jobs)) == ["a", "b", "grouped"]
+    assert claim.has_emptied_window
+
+
+@pytest.mark.parametrize("closed_by", ["pause", "concurrency", "rate", "bytes"])
+def test_a_window_whose_job_was_held_back_is_not_empty(yard, closed_by):
+    yard.add(Spec("x"), Spec("a"), Spec("b", {"text": "x" * ARGS_BLOCK}))
+    if closed_by == "pause":
+        yard.store.metadata.configure_queue("default", paused=True)
+    elif closed_by != "bytes":
+        yard.limit(**{closed_by: 1}, per=HOUR)
+    more = {"window": window_on(yard, ["a", "b"], "x", "b"), "max_bytes": 0}
+    claims = [yard.ask(9, **more) for _ in range(2)]
+    assert [job.task for one in claims for job in one.jobs] == ["a"] * (closed_by != "pause")
+    assert not any(claim.has_emptied_window for claim in claims)

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from jobyard import Spec, parallel, pipeline
+from jobyard.client.demand import claimable
 from jobyard.model import outcomes
 from jobyard.model.job_records import OPERATION_KINDS, NewSignal, Operation
 from jobyard.model.planning import plan, plan_returned
@@ -188,7 +189,9 @@ def limited_queues(yard, n):
     names = [f"q{i}" for i in range(n)]
     limits = {"concurrency": 1, "rate": 5, "per": HOUR, "capacity": 9}
     assert yard("declare", yard.store.metadata.declare, None, {}, dict.fromkeys(names, limits))
-    yard("add", yard.add, *(Spec("t", queue=name, group=g) for name in names for g in "ab"))
+    yard("add", yard.add, *(Spec("t", queue=name, group=g) for name in names for g in "abb"))
+    stats = yard("stats", yard.store.queries.stats)
+    assert yard("demand", claimable, yard.store, stats) == dict.fromkeys(names, 1)
     claimed = yard.claims("claim", n, names)
     assert yard("claim at the limits", yard.claim, n, names) == []
     yard.completes("complete", claimed)

@@ -115,3 +115,26 @@ threading.Thread(target=drain).start()
 def test_a_worker_goes_on_settling_after_the_main_thread_has_ended(app, url, namespace):
     subprocess.run([sys.executable, "-c", OUTLIVING, url, namespace], check=True, timeout=DEADLINE)
     assert app.queue("default").stats().completed == 500
+
+
+@pytest.mark.stores("postgres")
+def test_no_grouped_job_is_handed_back_to_a_distant_store(project, backend, url):
+    tasks = project.load("""
+        @app.task
+        async def measure(text: str) -> int:
+            return len(text)
+
+        transitions = type(app.store.transitions)
+
+        def settle(self, outcomes, *more, real=transitions.settle):
+            note("settled", [outcome.state for outcome in outcomes])
+            return real(self, outcomes, *more)
+
+        if "--store" in sys.argv:
+            transitions.settle = settle
+    """)
+    text = "x" * 20_000
+    tasks.app.enqueue_many(tasks.measure.using(group=f"g{n % 150}").spec(text) for n in range(600))
+    with Proxy(backend.port, delay=0.05) as proxy:
+        project.burst("--store", proxy.url(url))
+    assert [state for (some,) in project.notes("settled") for state in some] == ["completed"] * 600

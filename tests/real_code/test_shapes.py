@@ -59,12 +59,40 @@ def test_a_backlog_for_one_pool_holds_up_no_job_of_the_other(project, slow, quic
 def test_many_jobs_of_an_unknown_task_fall_due_again_spread_out(project):
     tasks = project.load(WATCHED)
     pile_up(tasks.app.store, 40_000)
-    tasks.hang.enqueue("known")
+    tasks.hang.using(priority=-1).enqueue("known")
     project.start()
     project.wait_for_notes("started")
     newest = next(iter(tasks.app.jobs(task="backlog")))
     (last,) = wait_until(lambda: [j for j in tasks.app.store.queries.get([newest.id]) if j.notes])
     assert last.due_at - last.created_at > 19 * 10**6
+
+
+@pytest.mark.parametrize("concurrency", [None, 1])
+def test_known_jobs_start_in_order_before_a_backlog_of_unknown_ones_is_deferred(
+    project, concurrency
+):
+    tasks = project.load("""
+        @app.task
+        def count(n: int) -> None:
+            note("ran", n)
+
+        def claim(*arguments, real=app.store.transitions.claim):
+            answer = real(*arguments)
+            if answer.jobs:
+                note("claimed", [job.task for job in answer.jobs])
+            return answer
+
+        app.store.transitions.claim = claim
+    """)
+    for n in range(6):
+        pile_up(tasks.app.store, 12_000)
+        tasks.count.enqueue(n)
+    tasks.app.queue("default").set_limits(concurrency=concurrency)
+    project.start()
+    project.wait_for_notes("ran", 6)
+    assert project.notes("ran") == [[n] for n in range(6)]
+    claimed = [task for (some,) in project.notes("claimed") for task in some]
+    assert max(at for at, task in enumerate(claimed) if task == "count") < 12_000
 
 
 def test_on_a_slow_store_few_unknown_jobs_are_claimed_again_before_a_known_one(project):
@@ -81,7 +109,7 @@ def test_on_a_slow_store_few_unknown_jobs_are_claimed_again_before_a_known_one(p
     """
     )
     pile_up(tasks.app.store, 20_000)
-    tasks.hang.enqueue("known")
+    tasks.hang.using(priority=-1).enqueue("known")
     project.start()
     project.wait_for_notes("started")
     claimed = [task for (some,) in project.notes("claimed") for task in some]

@@ -14,9 +14,12 @@ def claimable(store: Store, queues: Sequence[QueueStats]) -> dict[str, int]:
     rated = {queue.name: queue.limits for queue in queues if queue.limits.rate and queue.ready}
     allowances = store.metadata.allowances(rated) if rated else {}
     counts = dict.fromkeys((queue.name for queue in queues), 0)
+    lined = [queue.name for queue in queues if queue.ready and queue.blocked]
+    wide = set(store.queries.queues_with_wide_groups(lined) if lined else ())
     for queue in queues:
         if queue.ready and not queue.paused:
-            bounds = [queue.ready + _behind_ready(store, queue), allowances.get(queue.name)]
+            behind = _behind_ready(store, queue) if queue.name in wide else 0
+            bounds = [queue.ready + behind, allowances.get(queue.name)]
             bounds.append(queue.limits.concurrency and queue.limits.concurrency - queue.running)
             counts[queue.name] = max(0, min(one for one in bounds if one is not None))
     return counts
@@ -24,8 +27,6 @@ def claimable(store: Store, queues: Sequence[QueueStats]) -> dict[str, int]:
 
 def _behind_ready(store: Store, queue: QueueStats) -> int:
     """A group has one ready job at a time, however many free slots its limit leaves."""
-    if not queue.blocked:
-        return 0
     groups = store.queries.groups(queue.name, None, _MOST_GROUPS)
     wide = [group for group in groups if group.limit != 1 and group.waiting]
     if not wide:

@@ -63,6 +63,16 @@ class FollowUps(Struct, omit_defaults=True):
     on_finish: list[NewJob] = field(default_factory=list)
 
 
+class ClaimWindow(Struct, frozen=True):
+    """The ungrouped jobs of one queue and priority, of these tasks, with after < seq <= until."""
+
+    queue: str
+    priority: int
+    tasks: Sequence[str]
+    after: int
+    until: int
+
+
 class ClaimRequest(Struct, frozen=True):
     queues: Sequence[str]
     """Served in this order, each for as much as it has."""
@@ -83,6 +93,8 @@ class ClaimRequest(Struct, frozen=True):
     """
     no_prefetch: Sequence[str] = ()
     """Tasks whose jobs it takes only for its `slots`."""
+    window: ClaimWindow | None = None
+    """It takes no other ungrouped job of the window's queue."""
 
 
 class ClaimedJob(Struct, gc=False, array_like=True):
@@ -125,6 +137,8 @@ class Claim(Struct):
     """It was cut short at a bound, so the next claim may find jobs at once."""
     is_contended: bool = False
     """It got no job, since another claim was at work on the same limited queue or group."""
+    has_emptied_window: bool = False
+    """It has read the request's window, and left no job there that it could have had."""
 
     def note_waits(self) -> None:
         now = self.now

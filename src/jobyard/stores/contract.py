@@ -97,6 +97,8 @@ class Transitions(Protocol):
         reads those of `Pool.UNKNOWN`, and moves any job of a skipped task to the other pool,
         looking about `MAX_BATCH` jobs ahead. On a limited queue it reads all pools instead, and a
         skipped task stops it, to keep strict order.
+
+        A `window` hides the other ungrouped jobs of its queue, so that a worker can look past them.
         """
 
     def settle(
@@ -213,6 +215,9 @@ class Queries(Protocol):
 
     def group(self, queue: str, name: str) -> GroupStats | None:
         """As `groups`, for one."""
+
+    def queues_with_wide_groups(self, queues: Sequence[str]) -> list[str]:
+        """Those of these queues where a job whose group limit is above 1 waits for a slot."""
 
     def holders(self, queue: str, groups: Sequence[str], most: int) -> list[StoredJob]:
         """Up to `most` of the jobs that have each group's slots, without their `args`."""

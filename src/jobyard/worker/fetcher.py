@@ -10,9 +10,10 @@ from time import monotonic
 from jobyard.client.parts import AppParts
 from jobyard.model import outcomes
 from jobyard.model.policy import stored_options
-from jobyard.model.records import Claim, ClaimedJob, ClaimRequest
-from jobyard.model.states import Pool
+from jobyard.model.records import Claim, ClaimedJob, ClaimRequest, Query
+from jobyard.model.states import Pool, State
 from jobyard.model.times import MINUTE, SECOND, micros
+from jobyard.worker.lookahead import PREFETCH_AT_HEAD, Lookahead
 from jobyard.worker.pending import PendingOutcomes
 from jobyard.worker.pool import RunnerPool
 from jobyard.worker.prefetch import MOST_PREFETCHED
@@ -45,8 +46,8 @@ _LONGEST_DEFERRAL = 60 * MINUTE
 class _PoolState:
     """When to claim for one pool, and which tasks to leave to the other."""
 
-    def __init__(self, pool: RunnerPool, name: Pool, skip: list[str]) -> None:
-        self.pool, self.name, self.skip = pool, name, skip
+    def __init__(self, pool: RunnerPool, name: Pool, skip: list[str], lookahead: Lookahead) -> None:
+        self.pool, self.name, self.skip, self.lookahead = pool, name, skip, lookahead
         self.queues_to_ask: int | None = None
         """After a full claim, the first few queues should fill the next. None asks all."""
         self.ask_at = 0.0
@@ -89,10 +90,15 @@ class Fetcher:
         tasks = {name: [t for t in app.tasks if app.tasks[t].route.pool is name] for name in pools}
         needed = [name for name in (Pool.SERIAL, Pool.SHARED) if tasks.get(name)] or [Pool.SHARED]
         # A pool claims only what it can run, so a full one holds up no other.
-        if len(needed) == 1:
-            self._states = [_PoolState(pools[needed[0]], Pool.UNKNOWN, [])]
-        else:
-            self._states = [_PoolState(pools[name], name, tasks[name.other]) for name in needed]
+        self._states = [
+            _PoolState(
+                pools[name],
+                name if needed[1:] else Pool.UNKNOWN,
+                tasks[name.other] if needed[1:] else [],
+                Lookahead(app.tasks, self._newest_ready),
+            )
+            for name in needed
+        ]
         # One that was claimed ahead would fail with its worker, although it had never begun.
         self._no_prefetch = {name for name, task in app.tasks.items() if not task.rerun}
         self._refresh_at = self._may_refresh_at = 0.0
@@ -155,8 +161,6 @@ class Fetcher:
         for state in list(self._states):
             slots, prefetch = state.room()
             if monotonic() >= state.ask_at and (slots or prefetch):
-                # Unknown jobs take no time, so they too are claimed in growing batches.
-                prefetch = min(MOST_PREFETCHED, prefetch + 2 * state.unknown)
                 queues = self._queues.order
                 if locked_queues:
                     queues = [name for name in queues if name not in locked_queues]
@@ -175,13 +179,16 @@ class Fetcher:
         self, state: _PoolState, all_queues: list[str], slots: int, prefetch: int
     ) -> Claim:
         token = self.unanswered_token = new_token(self._worker)
+        if (window := state.lookahead.next_window()) is None:
+            # Unknown jobs take no time, so they too are claimed in growing batches.
+            most = PREFETCH_AT_HEAD if state.lookahead.has_jobs else MOST_PREFETCHED
+            prefetch = min(most, prefetch + 2 * state.unknown)
         room, queues = slots + prefetch, all_queues
         if state.queues_to_ask:
             queues = queues[: max(state.queues_to_ask, room // _JOBS_PER_QUEUE)]
         size = (slots, prefetch, state.name, state.skip, state.pool.max_bytes)
-        request = ClaimRequest(
-            queues, token, self._lease, *size, list(self._no_prefetch) if prefetch else []
-        )
+        no_prefetch = list(self._no_prefetch) if prefetch else []
+        request = ClaimRequest(queues, token, self._lease, *size, no_prefetch, window)
         began = monotonic()
         with self._lock.released():
             claim = self._app.store.transitions.claim(request)
@@ -191,6 +198,7 @@ class Fetcher:
         full = len(jobs) == room
         state.claims_singly = len(jobs) >= max(1, slots) and jobs[-1].task in self._no_prefetch
         has_more = full or state.claims_singly or claim.more or len(queues) < len(all_queues)
+        has_more |= window is not None
         state.has_backlog = full and prefetch > 0
         state.retry_at = 0 if jobs or has_more else now + (now - began) / _EMPTY_CLAIM_SHARE
         state.ask_at = 0 if has_more else now + min(POLL, (claim.retry_in or SECOND) / SECOND)
@@ -198,9 +206,9 @@ class Fetcher:
             state.ask_at = state.quiet_until = now + min(POLL, (now - began) / _LOST_CLAIM_SHARE)
         self._pending.set_clock(claim.now)
         claim.note_waits()
-        known = self._known(claim, is_full=full)
+        known = jobs if window else self._known(claim, is_full=full)
         known = [job for job in known if not (job.options and self._reroute(job))]
-        state.unknown = len(jobs) - len(known)
+        state.unknown = state.unknown if window else len(jobs) - len(known)
         served = {job.queue for job in jobs}
         state.queues_to_ask = max(_FEW_QUEUES, 2 * len(served)) if full else None
         if jobs:
@@ -210,7 +218,16 @@ class Fetcher:
             # On a limited queue, the other pool's jobs may have been waiting behind these.
             for other in self._states[1:]:
                 other.ask_at = min(other.ask_at, other.retry_at)
+        if window:
+            state.lookahead.note_window(window, claim, now - began)
+        else:
+            state.lookahead.note_head(jobs)
         return claim
+
+    def _newest_ready(self, queue: str) -> int:
+        with self._lock.released():
+            page = self._app.store.queries.find(Query(states=[State.READY], queue=queue), None, 1)
+        return page.jobs[0].seq if page.jobs else 0
 
     def _reroute(self, job: ClaimedJob) -> bool:
         """Move a job that was enqueued by name before any worker had said where it belongs."""

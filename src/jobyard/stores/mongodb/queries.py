@@ -15,6 +15,7 @@ from jobyard.stores.entries import EntryKind
 from jobyard.stores.mongodb import scans
 from jobyard.stores.mongodb.commands import Commands, distinct, first, look_up, only, totals
 from jobyard.stores.mongodb.layout import (
+    IN_WIDE_GROUP,
     IS_GROUPED,
     IS_READY,
     LINE_ORDER,
@@ -90,6 +91,13 @@ class MongoQueries(Queries):
 
     def group(self, queue: str, name: str) -> GroupStats | None:
         return next(iter(self._read(partial(_groups, queue, {"$eq": name}, 1))), None)
+
+    def queues_with_wide_groups(self, queues: Sequence[str]) -> list[str]:
+        ranges = [
+            Scan("by_wide_group", IN_WIDE_GROUP, {"queue": q}, {"queue": 1}, 1) for q in queues
+        ]
+        found = self._read(lambda run: scans.read(run, ranges, only("_id")))
+        return [queue for queue, jobs in zip(queues, found, strict=True) if jobs]
 
     def holders(self, queue: str, groups: Sequence[str], most: int) -> list[StoredJob]:
         def read(run: Commands) -> list[StoredJob]:

@@ -15,7 +15,7 @@ from pymongo.client_session import ClientSession
 
 from jobyard.model.fields import GroupSlot, StopRequest, StoredJob
 from jobyard.model.job_records import Record, RecordKind
-from jobyard.model.records import ClaimedJob, Outcome
+from jobyard.model.records import ClaimedJob, ClaimWindow, Outcome
 from jobyard.model.states import Pool, State
 from jobyard.stores.admission import Conflicts, Wanted
 from jobyard.stores.contract import HISTORY, MAX_BATCH
@@ -175,12 +175,29 @@ class MongoTransaction(Transaction):
         return snapshots.queue_uses(self._run, queues)
 
     def lock_ready(self, limits: Mapping[ReadyRange, int], token: str, now: int) -> Candidates:
+        return self._lock_ready({}, limits, token, now)
+
+    def lock_window(
+        self, window: ClaimWindow, limits: Mapping[ReadyRange, int], token: str, now: int
+    ) -> Candidates:
+        within = {
+            "priority": window.priority,
+            "_id": {"$gt": window.after, "$lte": window.until},
+            "task": {"$in": list(window.tasks)},
+        }
+        # Only a scan by itself can name its index, and another would suit these conditions.
+        scanned = (self._lock_ready(within, {one: limits[one]}, token, now) for one in limits)
+        return {ready: jobs for found in scanned for ready, jobs in found.items()}
+
+    def _lock_ready(
+        self, within: Document, limits: Mapping[ReadyRange, int], token: str, now: int
+    ) -> Candidates:
         self._give_way()
         unexpired = {"expires_at": {"$not": {"$lte": now}}}
         wanted = [
             Scan(
                 READY_INDEX[is_grouped],
-                IS_READY[is_grouped] | unexpired | {"pool": pool},
+                IS_READY[is_grouped] | unexpired | within | {"pool": pool},
                 {"queue": queue},
                 READY_ORDER[is_grouped],
                 limit,

@@ -111,10 +111,22 @@ WHERE state = 'ready' AND queue = :queue AND is_grouped = FALSE AND pool = :pool
     AND (expires_at IS NULL OR expires_at > :now)
 ORDER BY priority_rank, seq LIMIT :limit FOR UPDATE SKIP LOCKED;
 
+-- name: lock_ready_in_window
+SELECT * FROM jobyard_jobs FORCE INDEX (by_state)
+WHERE state = 'ready' AND queue = :queue AND is_grouped = FALSE AND pool = :pool
+    AND priority_rank = 0 - :priority AND seq > :after AND seq <= :until AND task IN (:tasks)
+    AND (expires_at IS NULL OR expires_at > :now)
+ORDER BY seq LIMIT :limit FOR UPDATE SKIP LOCKED;
+
 -- name: lock_ready_grouped
 SELECT *, group_limit FROM jobyard_jobs FORCE INDEX (by_grouped_ready)
 WHERE grouped_ready_queue = :queue AND pool = :pool AND (expires_at IS NULL OR expires_at > :now)
 ORDER BY priority_rank, grouped_ready_at, seq LIMIT :limit FOR UPDATE SKIP LOCKED;
+
+-- name: queues_with_wide_groups
+SELECT wanted.name FROM (SELECT :queues AS name) AS wanted WHERE (
+    SELECT 1 FROM jobyard_jobs FORCE INDEX (by_wide_group) WHERE wide_group_queue = wanted.name LIMIT 1
+) IS NOT NULL;
 
 -- name: complete
 -- :results is one result, or else a mapping that becomes CASE seq WHEN … THEN … END.

@@ -31,6 +31,7 @@ _FIND = Script("find", tuple[list[StoredJob], int | None])
 _STATS = Script("stats", tuple[list[_QueueReply]])
 _NEXT_DUE = Script("next_due", tuple[int, int | None])
 _GROUPS = Script("groups", tuple[list[GroupStats]])
+_QUEUES_WITH_WIDE_GROUPS = Script("queues_with_wide_groups", tuple[list[str]])
 _HOLDERS = Script("holders", tuple[list[StoredJob]])
 _HISTORY = Script("history", tuple[list[Endings]])
 
@@ -84,6 +85,9 @@ class RedisQueries(Queries):
 
     def group(self, queue: str, name: str) -> GroupStats | None:
         return next(iter(self._run(_GROUPS, queue, f"[{name}", f"[{name}", 1)[0]), None)
+
+    def queues_with_wide_groups(self, queues: Sequence[str]) -> list[str]:
+        return self._run(_QUEUES_WITH_WIDE_GROUPS, queues)[0]
 
     def holders(self, queue: str, groups: Sequence[str], most: int) -> list[StoredJob]:
         return self._run(_HOLDERS, queue, groups, most)[0]

@@ -62,6 +62,7 @@ class _ClaimReply(Struct, array_like=True):
     retry_in: int | None
     sweep_in: int | None
     more: bool
+    has_emptied_window: bool
 
 
 _ADD_READY = Script("add_ready", tuple[bool], when_full=False)
@@ -106,7 +107,7 @@ class RedisTransitions(Transitions):
         return ids if is_certain else admission.after_lost_reply(jobs, ids)
 
     def claim(self, request: ClaimRequest) -> Claim:
-        arguments = (*structs.astuple(request), self._ungrouped_first)
+        arguments = (self._ungrouped_first, *structs.astuple(request))
         reply, read = self._client.run_claim(_CLAIM, arguments, _seqs_without_args)
         all_args = reply.args or [None if args is None else args.decode() for args in read]
         self._ungrouped_first.update(reply.ungrouped_first)
@@ -146,7 +147,9 @@ class RedisTransitions(Transitions):
         ]
         if None in all_args:  # A job was removed while this process stood still.
             jobs = [job for job, args in zip(jobs, all_args, strict=True) if args is not None]
-        return Claim(jobs, reply.now, reply.retry_in, reply.sweep_in, reply.more)
+        claim = Claim(jobs, reply.now, reply.retry_in, reply.sweep_in, reply.more)
+        claim.has_emptied_window = reply.has_emptied_window
+        return claim
 
     def settle(
         self, outcomes: Sequence[Outcome], busy: list[Outcome] | None = None

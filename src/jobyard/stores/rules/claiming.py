@@ -62,6 +62,8 @@ class Claiming:
         self._windows: dict[tuple[EntryKind, str, str], Entry | None] = {}
         self._has_lost = False
         """Another claim has locked or taken what the snapshot showed."""
+        self._window_goes_on = True
+        """Whether the request's window may have more jobs than were read."""
         self._claim = Claim([], 0)
 
     def run(self, shares: list[Share]) -> Claim:
@@ -102,7 +104,18 @@ class Claiming:
 
     def _lock_ready(self, limits: dict[ReadyRange, int]) -> Candidates:
         # The snapshot's time will do, and spares a round trip for the clock.
-        return self._transaction.lock_ready(limits, self._request.token, self._snapshot_at)
+        window, token, now = self._request.window, self._request.token, self._snapshot_at
+        narrowed = {ready: limits[ready] for ready in limits if self._is_in_window(ready)}
+        if not (window and narrowed):
+            return self._transaction.lock_ready(limits, token, now)
+        found = self._transaction.lock_window(window, narrowed, token, now)
+        self._window_goes_on = any(len(found[ready]) == narrowed[ready] for ready in narrowed)
+        others = {ready: limits[ready] for ready in limits if ready not in narrowed}
+        return found | (self._transaction.lock_ready(others, token, now) if others else {})
+
+    def _is_in_window(self, ready: ReadyRange) -> bool:
+        window = self._request.window
+        return window is not None and ready.queue == window.queue and not ready.is_grouped
 
     def _look_past_closed_groups(
         self, shares: list[Share], found: Candidates, limits: dict[ReadyRange, int]
@@ -172,6 +185,8 @@ class Claiming:
             in_order = turns.by_turns(ungrouped, grouped, first, self._lines.follower_of)
         jobs = self._within_bounds(in_order, slots, limit)
         claim.jobs += jobs
+        if not self._window_goes_on and any(map(self._is_in_window, share.ranges)):
+            claim.has_emptied_window = len(ungrouped) == sum(not job.group for job in jobs)
         has_others = (limit < share.counted or not share.is_exact) and limit != share.allowance
         claim.more |= has_others and len(jobs) == limit < room
         if grouped and jobs:

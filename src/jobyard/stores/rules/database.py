@@ -22,7 +22,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from jobyard.model.fields import JobTemplate, StoredJob
 from jobyard.model.job_records import Record, RecordKind
-from jobyard.model.records import ClaimedJob, ClaimRequest, NewJob, Outcome
+from jobyard.model.records import ClaimedJob, ClaimRequest, ClaimWindow, NewJob, Outcome
 from jobyard.model.states import Pool
 from jobyard.stores.admission import Conflicts, Wanted
 from jobyard.stores.contract import Admin
@@ -249,6 +249,11 @@ class Transaction(Protocol):
 
         A job whose `args_size` is above 0 comes with empty `args`.
         """
+
+    def lock_window(
+        self, window: ClaimWindow, limits: Mapping[ReadyRange, int], token: str, now: int
+    ) -> Candidates:
+        """As `lock_ready`, for the window's part of some ungrouped ranges of its queue."""
 
     def args(self, seqs: Sequence[int]) -> dict[int, str]: ...
 

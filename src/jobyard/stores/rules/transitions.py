@@ -131,7 +131,7 @@ class TransactionalTransitions(Transitions):
     def claim(self, request: ClaimRequest) -> Claim:
         # A range that stood alone at the last claim most likely still does.
         tried, taken, snapshot = None, list[ClaimedJob](), None
-        lone = self._lone_ranges.get(request.pool)
+        lone = None if request.window else self._lone_ranges.get(request.pool)
         if lone and len(request.queues) <= _FEW_QUEUES and lone.ready.queue in request.queues:
             tried, (taken, snapshot) = lone, self._claim_ungrouped(lone, request)
         snapshot = snapshot or self._snapshot(request)
@@ -141,7 +141,7 @@ class TransactionalTransitions(Transitions):
         all_shares = shares.shares_of(snapshot, request)
         open_shares = [share for share in all_shares if share.is_open]
         closed = [share.opens_in(snapshot.now) for share in all_shares if not share.is_open]
-        if open_shares and not taken:
+        if open_shares and not (taken or request.window):
             lone = self._lone_ranges[request.pool] = shares.lone_range(open_shares)
             if lone and lone != tried:
                 taken, later = self._claim_ungrouped(lone, request)

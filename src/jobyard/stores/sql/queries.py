@@ -78,6 +78,10 @@ class SqlQueries(Queries):
         rows = self._read(lambda sql: sql.query("groups", queue=queue, first=first, limit=limit))
         return list(starmap(GroupStats, rows))
 
+    def queues_with_wide_groups(self, queues: Sequence[str]) -> list[str]:
+        rows = self._read(lambda sql: sql.query("queues_with_wide_groups", queues=list(queues)))
+        return [name for (name,) in rows]
+
     def holders(self, queue: str, groups: Sequence[str], most: int) -> list[StoredJob]:
         statement = "holders" + WITHOUT_ARGS
         calls = [(statement, {"queue": queue, "group": name, "limit": most}) for name in groups]

@@ -100,6 +100,13 @@ WHERE state = 'ready' AND queue = :queue AND is_grouped = FALSE AND pool = :pool
     AND (expires_at IS NULL OR expires_at > :now)
 ORDER BY priority DESC, seq LIMIT :limit FOR UPDATE SKIP LOCKED;
 
+-- name: lock_ready_in_window
+SELECT * FROM jobyard_jobs
+WHERE state = 'ready' AND queue = :queue AND is_grouped = FALSE AND pool = :pool
+    AND priority = :priority AND seq > :after AND seq <= :until AND task IN (:tasks)
+    AND (expires_at IS NULL OR expires_at > :now)
+ORDER BY seq LIMIT :limit FOR UPDATE SKIP LOCKED;
+
 -- name: lock_ready_grouped
 SELECT *, group_limit FROM jobyard_jobs
 WHERE state = 'ready' AND queue = :queue AND is_grouped = TRUE AND pool = :pool
@@ -498,6 +505,12 @@ FROM (
     WHERE queue = :queue AND group_name >= :first AND group_slot IS NOT NULL
     GROUP BY group_name ORDER BY group_name LIMIT :limit
 ) AS page ORDER BY name;
+
+-- name: queues_with_wide_groups
+SELECT wanted.name FROM (SELECT :queues AS name) AS wanted WHERE (
+    SELECT 1 FROM jobyard_jobs
+    WHERE queue = wanted.name AND group_limit > 1 AND group_slot = 'waiting' LIMIT 1
+) IS NOT NULL;
 
 -- name: holders
 SELECT * FROM jobyard_jobs /*! FORCE INDEX (by_group) */

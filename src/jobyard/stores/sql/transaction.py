@@ -14,7 +14,7 @@ from msgspec import convert, defstruct, json, structs, to_builtins
 
 from jobyard.model.fields import JobTemplate, StopRequest, StoredJob
 from jobyard.model.job_records import Record, RecordKind
-from jobyard.model.records import ClaimedJob, NewJob
+from jobyard.model.records import ClaimedJob, ClaimWindow, NewJob
 from jobyard.model.states import Pool
 from jobyard.stores.admission import SHORT_FIELDS, Conflicts, Wanted
 from jobyard.stores.contract import HISTORY, MAX_BATCH
@@ -146,7 +146,6 @@ class SqlTransaction(Transaction):
         return {row[0]: QueueUse(*row[1:]) for row in free}, answers
 
     def lock_ready(self, limits: Mapping[ReadyRange, int], token: str, now: int) -> Candidates:
-        found = {}
         calls: list[Call] = [
             (
                 "lock_ready_grouped" if is_grouped else "lock_ready",
@@ -154,7 +153,23 @@ class SqlTransaction(Transaction):
             )
             for (queue, is_grouped, pool), limit in limits.items()
         ]
-        for ready, rows in zip(limits, self.query_all(calls), strict=True):
+        return self._candidates(limits, calls, token)
+
+    def lock_window(
+        self, window: ClaimWindow, limits: Mapping[ReadyRange, int], token: str, now: int
+    ) -> Candidates:
+        shared = structs.asdict(window) | {"now": now}
+        calls: list[Call] = [
+            ("lock_ready_in_window", shared | {"pool": ready.pool.value, "limit": limit})
+            for ready, limit in limits.items()
+        ]
+        return self._candidates(limits, calls, token)
+
+    def _candidates(
+        self, ranges: Iterable[ReadyRange], calls: list[Call], token: str
+    ) -> Candidates:
+        found = {}
+        for ready, rows in zip(ranges, self.query_all(calls), strict=True):
             unread = () if ready.is_grouped else UNGROUPED
             found[ready] = self._claimed(rows, (*unread, ready.queue, token))
         return found

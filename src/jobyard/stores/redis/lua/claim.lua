@@ -3,8 +3,8 @@
 -- `shared_fields` for each batch. Only small jobs get their arguments here, up to a bound: see
 -- `ScriptClient.run_claim`.
 
-local queues, token, lease, slots, prefetch, pool, skip, max_bytes, no_prefetch, ungrouped_first =
-  arguments()
+local ungrouped_first, queues, token, lease, slots, prefetch, pool, skip, max_bytes, no_prefetch,
+  claim_window = arguments()
 
 local MOST_ARGS_BYTES = 131072
 local bytes_left = max_bytes
@@ -18,6 +18,7 @@ reading.other_pool = other_pool
 
 local claimed, batches, shared_numbers, turns = {}, {}, {}, {}
 local room, is_out_of_bytes, retry_in, refused = slots + prefetch, false, nil, 0
+local has_emptied_window = false
 
 local function is_ours(row)
   return row.pool ~= other_pool and not skipped[row.task]
@@ -35,6 +36,8 @@ end
 local function take(queue, settings, last, is_limited)
   reading.skipped = is_limited and {} or skipped
   local ungrouped, grouped = ranges_of(queue, not is_limited and other_pool)
+  local has_window = claim_window and claim_window.queue == queue
+  if has_window then narrow_to(claim_window, ungrouped) end
   local has_grouped, followers = #grouped > 0, {}
   local has_wide_groups = has_grouped and call('EXISTS', 'wide:' .. queue) == 1
   local has_allowances = has_grouped and limits_groups(queue, settings)
@@ -77,6 +80,7 @@ local function take(queue, settings, last, is_limited)
       end
     end
   end
+  if has_window then has_emptied_window = not first_of(ungrouped) end
   if has_grouped then append(turns, { queue, ungrouped_first[queue] or false }) end
 end
 
@@ -138,4 +142,5 @@ local are_short = claimed[1] and bytes_left == max_bytes
   and call('HSTRLEN', 'args', claimed[1]) * #claimed <= MOST_ARGS_BYTES
 local args = are_short and fetch('args', claimed) or {}
 return reply(
-  claimed, identities, args, shared_numbers, shared_fields, turns, now, retry_in, sweep_in, more)
+  claimed, identities, args, shared_numbers, shared_fields, turns, now, retry_in, sweep_in, more,
+  has_emptied_window)

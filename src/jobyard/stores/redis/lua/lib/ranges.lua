@@ -53,6 +53,26 @@ local function ranges_of(queue, unread_pool)
     ranges_in(turns, 'turn:' .. queue .. ':', unread_pool, true)
 end
 
+-- Leave in ungrouped ranges only the jobs of a `ClaimWindow`, which are read at once.
+local function narrow_to(window, ranges)
+  local is_wanted = {}
+  for _, task in ipairs(window.tasks) do is_wanted[task] = true end
+  for _, range in ipairs(ranges) do
+    for _, lane in ipairs(range.lanes) do
+      if lane.priority == window.priority then
+        local seqs = call('ZRANGEBYSCORE', lane.index, '(' .. digits(window.after), digits(window['until']))
+        for i, row in ipairs((shared_rows(seqs, rows_read))) do
+          if is_wanted[row.task] and not is_expired(row) and not reading.skipped[row.task] then
+            append(range.seqs, seqs[i])
+            append(range.rows, row)
+          end
+        end
+      end
+    end
+    range.lanes, range.groups = {}, {}
+  end
+end
+
 -- Pages double while jobs are being passed over. Once a claim has read much, they start small, so
 -- that many queues which give nothing cost little.
 local function page_size(range)
