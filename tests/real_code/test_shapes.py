@@ -21,6 +21,20 @@ WATCHED = """
             note("stopped", name)
 """
 
+COUNTED = """
+    @app.task
+    def count(n: int) -> None:
+        note("ran", n)
+
+    def claim(*arguments, real=app.store.transitions.claim):
+        answer = real(*arguments)
+        if answer.jobs:
+            note("claimed", [job.task for job in answer.jobs])
+        return answer
+
+    app.store.transitions.claim = claim
+"""
+
 
 def test_large_async_jobs_each_cross_the_pipe_and_run_once(project):
     tasks = project.load("""
@@ -71,19 +85,7 @@ def test_many_jobs_of_an_unknown_task_fall_due_again_spread_out(project):
 def test_known_jobs_start_in_order_before_a_backlog_of_unknown_ones_is_deferred(
     project, concurrency
 ):
-    tasks = project.load("""
-        @app.task
-        def count(n: int) -> None:
-            note("ran", n)
-
-        def claim(*arguments, real=app.store.transitions.claim):
-            answer = real(*arguments)
-            if answer.jobs:
-                note("claimed", [job.task for job in answer.jobs])
-            return answer
-
-        app.store.transitions.claim = claim
-    """)
+    tasks = project.load(COUNTED)
     for n in range(6):
         pile_up(tasks.app.store, 12_000)
         tasks.count.enqueue(n)
@@ -93,6 +95,30 @@ def test_known_jobs_start_in_order_before_a_backlog_of_unknown_ones_is_deferred(
     assert project.notes("ran") == [[n] for n in range(6)]
     claimed = [task for (some,) in project.notes("claimed") for task in some]
     assert max(at for at, task in enumerate(claimed) if task == "count") < 12_000
+
+
+def test_known_jobs_are_reached_behind_unknown_ones_in_each_of_two_queues(project):
+    tasks = project.load(COUNTED)
+    for n, queue in enumerate("ab"):
+        pile_up(tasks.app.store, 60_000, queue=queue)
+        tasks.count.using(queue=queue).enqueue(n)
+    project.start("-q", "a", "-q", "b")
+    project.wait_for_notes("ran", 2)
+    claimed = [task for (some,) in project.notes("claimed") for task in some]
+    assert max(at for at, task in enumerate(claimed) if task == "count") < 60_000
+
+
+@pytest.mark.parametrize(
+    "elsewhere", [lambda n: {"queue": "other"}, lambda n: {"group": str(n)}], ids=["queue", "group"]
+)
+def test_an_unknown_job_that_is_claimed_beside_a_window_is_deferred(project, elsewhere):
+    tasks = project.load(COUNTED)
+    pile_up(tasks.app.store, 6000)
+    tasks.count.enqueue(0)
+    tasks.app.enqueue_many(Spec("backlog", max_attempts=2, **elsewhere(n)) for n in range(6000))
+    assert "Traceback" not in project.burst("-q", "default", "-q", "other")
+    assert project.notes("ran") == [[0]]
+    assert not any(one.running or one.failed for one in tasks.app.store.queries.stats())
 
 
 def test_on_a_slow_store_few_unknown_jobs_are_claimed_again_before_a_known_one(project):

@@ -102,9 +102,9 @@ class Fetcher:
         # One that was claimed ahead would fail with its worker, although it had never begun.
         self._no_prefetch = {name for name, task in app.tasks.items() if not task.rerun}
         self._refresh_at = self._may_refresh_at = 0.0
-        self._deferred_until = 0
+        self._deferred_until, self._gap = 0, _DEFERRAL_GAP
         self._unknown_claim: tuple[int, int] | None = None
-        """The time and the size of the last claim, if it was full of unknown tasks."""
+        """The time and the size of the last claim of the head, if it was full of unknown tasks."""
         self.unanswered_token: str | None = None
         self._claim_times: deque[float] = deque([0], maxlen=4)
 
@@ -206,7 +206,9 @@ class Fetcher:
             state.ask_at = state.quiet_until = now + min(POLL, (now - began) / _LOST_CLAIM_SHARE)
         self._pending.set_clock(claim.now)
         claim.note_waits()
-        known = jobs if window else self._known(claim, is_full=full)
+        if window is None:
+            self._measure_deferrals(claim, is_full=full)
+        known = self._known(claim)
         known = [job for job in known if not (job.options and self._reroute(job))]
         state.unknown = state.unknown if window else len(jobs) - len(known)
         served = {job.queue for job in jobs}
@@ -237,23 +239,26 @@ class Fetcher:
             return True
         return False
 
-    def _known(self, claim: Claim, *, is_full: bool) -> list[ClaimedJob]:
+    def _measure_deferrals(self, head: Claim, *, is_full: bool) -> None:
+        """Set the gap by what each job cost, if the claim before had only unknown tasks."""
         earlier, self._unknown_claim = self._unknown_claim, None
+        cost = (head.now - earlier[0]) / earlier[1] if earlier else 0
+        self._gap = max(_DEFERRAL_GAP, min(_WIDEST_DEFERRAL_GAP, int(cost / _DEFERRAL_SHARE)))
+        if is_full and not any(job.task in self._app.tasks for job in head.jobs):
+            self._unknown_claim = head.now, len(head.jobs)
+
+    def _known(self, claim: Claim) -> list[ClaimedJob]:
+        """Defer the jobs of unknown tasks, and return the others."""
         unknown = {job.task for job in claim.jobs}.difference(self._app.tasks)
         if not unknown:
             return claim.jobs
-        cost = (claim.now - earlier[0]) / earlier[1] if earlier else 0
-        gap = max(_DEFERRAL_GAP, min(_WIDEST_DEFERRAL_GAP, int(cost / _DEFERRAL_SHARE)))
         for task in unknown:
             self._pending.note_deferral(outcomes.unknown_reason(task))
         for job in claim.jobs:
             if job.task in unknown:
                 outcome = outcomes.unknown_task(job, claim.now)
-                self._deferred_until = max(self._deferred_until, claim.now) + gap
+                self._deferred_until = max(self._deferred_until, claim.now) + self._gap
                 spaced = min(_LONGEST_DEFERRAL, self._deferred_until - claim.now)
                 outcome.delay = max(outcome.delay, spaced)
                 self._pending.outcomes.append(outcome)
-        known = [job for job in claim.jobs if job.task not in unknown]
-        if is_full and not known:
-            self._unknown_claim = claim.now, len(claim.jobs)
-        return known
+        return [job for job in claim.jobs if job.task not in unknown]
