@@ -273,6 +273,15 @@ def test_a_window_gives_its_own_jobs_in_order_and_says_when_it_is_empty(yard):
     assert yard.claim() == ["before", "x", "y", "beyond", "low"]
 
 
+def test_a_window_is_not_empty_while_any_pool_has_a_job_in_it(yard):
+    yard.add(Spec("x"))
+    yard.add(*(Spec("ours") for _ in range(5)), pool=Pool.SERIAL)
+    yard.add(Spec("theirs"))
+    window = window_on(yard, ["ours", "theirs"], after="x", until="theirs")
+    claim = yard.ask(2, pool=Pool.SERIAL, skip=["theirs"], window=window)
+    assert (names(claim.jobs), claim.has_emptied_window) == (["ours"] * 2, False)
+
+
 def test_a_window_hides_no_grouped_job_and_no_other_queue(yard):
     yard.add(Spec("x"), Spec("y"), Spec("a"), Spec("grouped", group="g"), Spec("b", queue="other"))
     claim = yard.ask(9, ["default", "other"], window=window_on(yard, ["a"], "x", "a"))

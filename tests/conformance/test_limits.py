@@ -67,6 +67,13 @@ def test_a_spent_rate_says_when_to_ask_again(yard):
     assert yard.claim() == ["d"]
 
 
+def test_jobs_that_the_worker_will_only_defer_spend_no_rate(yard):
+    yard.limit(rate=2, per=HOUR)
+    yard.add(*specs("xaybcz"))
+    claims = [[job.task for job in yard.ask(9, unknown=list("xyz")).jobs] for _ in range(4)]
+    assert claims == [["x", "a"], ["y"], ["b"], []]
+
+
 def test_no_window_holds_more_claims_than_the_rate(yard, connect):
     rate, per, count = 4, 0.2, 16
     yard.limit(rate=rate, per=per)

@@ -97,6 +97,29 @@ def test_known_jobs_start_in_order_before_a_backlog_of_unknown_ones_is_deferred(
     assert max(at for at, task in enumerate(claimed) if task == "count") < 12_000
 
 
+@pytest.mark.parametrize("limits", [{"concurrency": 1}, {"concurrency": 4}, {"rate": 20}], ids=str)
+def test_both_pools_reach_their_jobs_behind_unknown_ones_in_a_slow_limited_queue(project, limits):
+    tasks = project.load(
+        COUNTED
+        + """
+    @app.task
+    async def count_in_loop(n: int) -> None:
+        note("ran", n)
+
+    def settle(*arguments, real=app.store.transitions.settle):
+        time.sleep(0.02)
+        return real(*arguments)
+
+    app.store.transitions.settle = settle
+    """
+    )
+    pile_up(tasks.app.store, 30_000)
+    tasks.app.enqueue_many((tasks.count, tasks.count_in_loop)[n % 2].spec(n) for n in range(4))
+    tasks.app.queue("default").set_limits(**limits)
+    project.start()
+    assert sorted(project.wait_for_notes("ran", 4)) == [[n] for n in range(4)]
+
+
 def test_known_jobs_are_reached_behind_unknown_ones_in_each_of_two_queues(project):
     tasks = project.load(COUNTED)
     for n, queue in enumerate("ab"):

@@ -95,6 +95,8 @@ class ClaimRequest(Struct, frozen=True):
     """Tasks whose jobs it takes only for its `slots`."""
     window: ClaimWindow | None = None
     """It takes no other ungrouped job of the window's queue."""
+    unknown: Sequence[str] = ()
+    """Tasks whose jobs the worker will only defer. Those spend none of a queue's rate."""
 
 
 class ClaimedJob(Struct, gc=False, array_like=True):

@@ -41,6 +41,7 @@ _DEFERRAL_SHARE = 0.25
 """On a slow store or machine the gap grows, so that they take no more of the worker's time."""
 _WIDEST_DEFERRAL_GAP = SECOND // 50
 _LONGEST_DEFERRAL = 60 * MINUTE
+_MOST_UNKNOWN_TASKS = 50
 
 
 class _PoolState:
@@ -102,6 +103,7 @@ class Fetcher:
         # One that was claimed ahead would fail with its worker, although it had never begun.
         self._no_prefetch = {name for name, task in app.tasks.items() if not task.rerun}
         self._refresh_at = self._may_refresh_at = 0.0
+        self._unknown_tasks: deque[str] = deque(maxlen=_MOST_UNKNOWN_TASKS)
         self._deferred_until, self._gap = 0, _DEFERRAL_GAP
         self._unknown_claim: tuple[int, int] | None = None
         """The time and the size of the last claim of the head, if it was full of unknown tasks."""
@@ -188,7 +190,8 @@ class Fetcher:
             queues = queues[: max(state.queues_to_ask, room // _JOBS_PER_QUEUE)]
         size = (slots, prefetch, state.name, state.skip, state.pool.max_bytes)
         no_prefetch = list(self._no_prefetch) if prefetch else []
-        request = ClaimRequest(queues, token, self._lease, *size, no_prefetch, window)
+        unknown = [task for task in self._unknown_tasks if task not in self._app.tasks]
+        request = ClaimRequest(queues, token, self._lease, *size, no_prefetch, window, unknown)
         began = monotonic()
         with self._lock.released():
             claim = self._app.store.transitions.claim(request)
@@ -252,6 +255,7 @@ class Fetcher:
         unknown = {job.task for job in claim.jobs}.difference(self._app.tasks)
         if not unknown:
             return claim.jobs
+        self._unknown_tasks.extend(unknown.difference(self._unknown_tasks))
         for task in unknown:
             self._pending.note_deferral(outcomes.unknown_reason(task))
         for job in claim.jobs:

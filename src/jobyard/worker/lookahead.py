@@ -18,7 +18,9 @@ PREFETCH_AT_HEAD = 200
 
 _WINDOW_SEQS = 10_000
 _BACKLOG = 500
-"""So many new jobs of unknown tasks, met one claim after another, are taken for a backlog."""
+"""So many jobs of unknown tasks, met one claim after another, are taken for a backlog."""
+_LEAST_PER_CLAIM = 50
+"""A claim counts for at least so many, since a limited queue gives only a few jobs at a time."""
 _REWIND_SHARE = 0.1
 """How much of its time a worker spends on passing through windows again."""
 
@@ -45,7 +47,7 @@ class Lookahead:
         self._tasks, self._newest_ready = tasks, newest_ready
         self._scans: dict[str, _Scan] = {}
         self._met: dict[str, int] = {}
-        """By queue: the new jobs of unknown tasks since a claim of its head last had none."""
+        """By queue: the jobs of unknown tasks since a claim of its head last had none."""
         self._queue, self._turn_ends = "", 0.0
         self.has_jobs = False
         """Whether known jobs may be waiting in the window, or beyond it."""
@@ -59,12 +61,12 @@ class Lookahead:
         if not jobs:
             return
         last, now = jobs[-1], monotonic()
-        if not self._is_new_and_unknown(last):
-            if self._met and not any(map(self._is_new_and_unknown, jobs)):
+        if not self._is_unknown(last):
+            if self._met and not any(map(self._is_unknown, jobs)):
                 self._met.pop(last.queue, None)
                 self._scans.pop(last.queue, None)
             return
-        met = self._met.get(last.queue, 0) + sum(map(self._is_new_and_unknown, jobs))
+        met = self._met.get(last.queue, 0) + max(_LEAST_PER_CLAIM, sum(map(self._is_unknown, jobs)))
         self._met[last.queue] = met
         scan = self._scans.get(last.queue)
         if met < _BACKLOG or (scan and now < scan.next_turn):
@@ -76,9 +78,9 @@ class Lookahead:
             self._scans[last.queue] = _Scan(_moved(window, last.seq), now + _REWIND_AFTER)
         self._queue, self._turn_ends = last.queue, now + _TURN
 
-    def _is_new_and_unknown(self, job: ClaimedJob) -> bool:
-        """Jobs that were deferred before fall due too slowly to hold up others."""
-        return job.task not in self._tasks and job.group is None and job.notes is None
+    def _is_unknown(self, job: ClaimedJob) -> bool:
+        """A grouped job does not count, since groups take turns with the other jobs."""
+        return job.task not in self._tasks and job.group is None
 
     def note_window(self, window: ClaimWindow, claim: Claim, seconds: float) -> None:
         """Take the answer to a claim of the window, which took so long."""

@@ -62,8 +62,8 @@ class Claiming:
         self._windows: dict[tuple[EntryKind, str, str], Entry | None] = {}
         self._has_lost = False
         """Another claim has locked or taken what the snapshot showed."""
-        self._window_goes_on = True
-        """Whether the request's window may have more jobs than were read."""
+        self._read_to_end: set[ReadyRange] = set()
+        """The ranges that have no more jobs in the request's window than were read."""
         self._claim = Claim([], 0)
 
     def run(self, shares: list[Share]) -> Claim:
@@ -100,7 +100,8 @@ class Claiming:
             before = len(self._claim.jobs)
             self._take(share, found)
             if share.window:
-                self._spend(share, len(self._claim.jobs) - before)
+                unknown = self._request.unknown
+                self._spend(share, sum(j.task not in unknown for j in self._claim.jobs[before:]))
 
     def _lock_ready(self, limits: dict[ReadyRange, int]) -> Candidates:
         # The snapshot's time will do, and spares a round trip for the clock.
@@ -109,7 +110,8 @@ class Claiming:
         if not (window and narrowed):
             return self._transaction.lock_ready(limits, token, now)
         found = self._transaction.lock_window(window, narrowed, token, now)
-        self._window_goes_on = any(len(found[ready]) == narrowed[ready] for ready in narrowed)
+        self._read_to_end -= narrowed.keys()
+        self._read_to_end |= {ready for ready in narrowed if len(found[ready]) < narrowed[ready]}
         others = {ready: limits[ready] for ready in limits if ready not in narrowed}
         return found | (self._transaction.lock_ready(others, token, now) if others else {})
 
@@ -185,7 +187,7 @@ class Claiming:
             in_order = turns.by_turns(ungrouped, grouped, first, self._lines.follower_of)
         jobs = self._within_bounds(in_order, slots, limit)
         claim.jobs += jobs
-        if not self._window_goes_on and any(map(self._is_in_window, share.ranges)):
+        if self._read_to_end and self._read_to_end == set(filter(self._is_in_window, share.ranges)):
             claim.has_emptied_window = len(ungrouped) == sum(not job.group for job in jobs)
         has_others = (limit < share.counted or not share.is_exact) and limit != share.allowance
         claim.more |= has_others and len(jobs) == limit < room

@@ -4,16 +4,19 @@
 -- `ScriptClient.run_claim`.
 
 local ungrouped_first, queues, token, lease, slots, prefetch, pool, skip, max_bytes, no_prefetch,
-  claim_window = arguments()
+  claim_window, unknown = arguments()
 
 local MOST_ARGS_BYTES = 131072
 local bytes_left = max_bytes
 
+local function set_of(names)
+  local set = {}
+  for _, name in ipairs(names) do set[name] = true end
+  return set
+end
+
 local other_pool = ({ [POOL_SERIAL] = POOL_SHARED, [POOL_SHARED] = POOL_SERIAL })[pool]
-local skipped = {}
-for _, task in ipairs(skip) do skipped[task] = true end
-local only_for_slots = {}
-for _, task in ipairs(no_prefetch) do only_for_slots[task] = true end
+local skipped, only_for_slots, is_unknown = set_of(skip), set_of(no_prefetch), set_of(unknown)
 reading.other_pool = other_pool
 
 local claimed, batches, shared_numbers, turns = {}, {}, {}, {}
@@ -93,7 +96,11 @@ local function serve(queue, settings)
   if window then limit = math.min(limit, window.allowance) end
   if limit > 0 then take(queue, settings, before + limit, true) end
   if not window then return end
-  if #claimed > before then spend(window, #claimed - before) end
+  local spent = 0
+  for i = before + 1, #claimed do
+    if not is_unknown[batches[shared_numbers[i] + 1].task] then spent = spent + 1 end
+  end
+  if spent > 0 then spend(window, spent) end
   if window.allowance <= 0 then retry_in = math.min(opens_in(window), retry_in or math.huge) end
 end
 

@@ -53,24 +53,36 @@ local function ranges_of(queue, unread_pool)
     ranges_in(turns, 'turn:' .. queue .. ':', unread_pool, true)
 end
 
--- Leave in ungrouped ranges only the jobs of a `ClaimWindow`, which are read at once.
+-- Leave in ungrouped ranges only the jobs of a `ClaimWindow`: those of its tasks, up to `end_rank`.
 local function narrow_to(window, ranges)
   local is_wanted = {}
-  for _, task in ipairs(window.tasks) do is_wanted[task] = true end
+  for _, task in ipairs(window.tasks) do is_wanted[task] = not reading.skipped[task] end
   for _, range in ipairs(ranges) do
-    for _, lane in ipairs(range.lanes) do
+    local lanes = range.lanes
+    range.lanes, range.is_wanted = {}, is_wanted
+    for _, lane in ipairs(lanes) do
       if lane.priority == window.priority then
-        local seqs = call('ZRANGEBYSCORE', lane.index, '(' .. digits(window.after), digits(window['until']))
-        for i, row in ipairs((shared_rows(seqs, rows_read))) do
-          if is_wanted[row.task] and not is_expired(row) and not reading.skipped[row.task] then
-            append(range.seqs, seqs[i])
-            append(range.rows, row)
-          end
-        end
+        range.rank = call('ZCOUNT', lane.index, '-inf', digits(window.after))
+        range.end_rank = call('ZCOUNT', lane.index, '-inf', digits(window['until']))
+        if range.rank < range.end_rank then range.lanes = { lane } end
       end
     end
-    range.lanes, range.groups = {}, {}
   end
+end
+
+-- Pages double, and the jobs that are not wanted stay as they are.
+local function read_window_page(range)
+  local size = math.min(range.end_rank - range.rank, math.max(1, reading.wanted) + range.read)
+  local seqs = seqs_by_rank(range.lanes[1].index, range.rank, size)
+  range.seqs, range.rows, range.groups, range.at = {}, {}, {}, 1
+  for i, row in ipairs((shared_rows(seqs, rows_read))) do
+    if range.is_wanted[row.task] and not is_expired(row) then
+      append(range.seqs, seqs[i])
+      append(range.rows, row)
+    end
+  end
+  range.read, range.rank = range.read + size, range.rank + size
+  if range.rank == range.end_rank then range.lanes = {} end
 end
 
 -- Pages double while jobs are being passed over. Once a claim has read much, they start small, so
@@ -128,7 +140,8 @@ local function first_of(ranges)
   local first
   for i = 1, #ranges do
     local range = ranges[i]
-    while not range.rows[range.at] and range.lanes[1] do read_page(range) end
+    local read = range.is_wanted and read_window_page or read_page
+    while not range.rows[range.at] and range.lanes[1] do read(range) end
     if range.rows[range.at] and (not first or goes_before(range, first)) then first = range end
   end
   return first
