@@ -122,6 +122,22 @@ def test_a_tick_is_skipped_while_the_last_job_has_its_key(fleet):
     wait_until(lambda: info_of(app, "s").last_state == "completed")
 
 
+@pytest.mark.stores("sqlite", "redis")
+def test_a_pause_just_after_a_skipped_tick_leaves_the_last_job_true(project):
+    app = project.load("""
+        def advance(ticks, real=app.store.metadata.advance_schedules, **options):
+            if any(tick.after.skipped for tick in ticks):
+                app.pause_schedule("s")
+            return real(ticks, **options)
+
+        app.store.metadata.advance_schedules = advance
+    """).app
+    app.add_schedule("s", Spec("t", queue="unserved", unique="s"), every=0.3)
+    project.start()
+    wait_until(lambda: info_of(app, "s").skipped)
+    assert [info_of(app, "s").last_job] == [job.id for job in app.jobs(schedule="s")]
+
+
 def test_a_name_is_declared_or_added_but_never_both(fleet):
     worker = fleet.start(SAMPLE_EVERY=str(HOUR))
     wait_until(fleet.app.schedules)

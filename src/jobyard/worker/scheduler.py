@@ -158,8 +158,23 @@ class Scheduler:
                 )
                 skipped = after.skipped + len(ids) - len(kept)
                 corrections.append(Tick(after, structs.replace(after, skipped=skipped, **last), []))
-        if corrections:
-            store.metadata.advance_schedules(corrections, is_fresh=True)
+        while corrections:
+            moved = store.metadata.advance_schedules(corrections, is_fresh=True)
+            corrections = self._still_needed([c for c in corrections if c.after.name not in moved])
+
+    def _still_needed(self, corrections: list[Tick]) -> list[Tick]:
+        """Make them again for records that were changed meanwhile, as by a pause, but not fired."""
+        lost = {after.name: (before, after) for before, after, _ in corrections if before}
+        again = []
+        for record in self._app.store.metadata.schedules(list(lost)) if lost else []:
+            before, after = lost[record.name]
+            if record != before and (record.last_job, record.skipped) == (
+                before.last_job,
+                before.skipped,
+            ):
+                fields = {name: getattr(after, name) for name in ("last_job", "last_at", "skipped")}
+                again.append(Tick(record, structs.replace(record, **fields)))
+        return again
 
 
 def _added_tick(record: ScheduleRecord, spec: str, now: int, since: int) -> Tick:
