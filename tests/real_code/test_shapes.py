@@ -139,9 +139,10 @@ def test_an_unknown_job_that_is_claimed_beside_a_window_is_deferred(project, els
     pile_up(tasks.app.store, 6000)
     tasks.count.enqueue(0)
     tasks.app.enqueue_many(Spec("backlog", max_attempts=2, **elsewhere(n)) for n in range(6000))
-    assert "Traceback" not in project.burst("-q", "default", "-q", "other")
-    assert project.notes("ran") == [[0]]
-    assert not any(one.running or one.failed for one in tasks.app.store.queries.stats())
+    worker = project.start("-q", "default", "-q", "other")
+    wait_until(lambda: sum(len(some) for (some,) in project.notes("claimed")) > 12_000)
+    assert project.wait_for_notes("ran") == [[0]]
+    assert "Traceback" not in worker.log.read_text()
 
 
 def test_on_a_slow_store_few_unknown_jobs_are_claimed_again_before_a_known_one(project):

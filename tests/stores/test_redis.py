@@ -199,7 +199,7 @@ def test_plain_jobs_cost_commands_by_the_batch(drive, own_backend):
         return own_backend.admin.info("stats")["total_commands_processed"]
 
     yard = drive(own_backend.url_for(""))
-    commands_for(1)
+    commands_for(2)
     assert commands_for(1500) == commands_for(2)
 
 

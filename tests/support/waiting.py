@@ -1,3 +1,4 @@
+import math
 import time
 
 DEADLINE = 60
@@ -5,11 +6,17 @@ DEADLINE = 60
 
 
 def wait_until(condition, what=None, deadline=DEADLINE):
-    """Return the first true value of `condition()`."""
+    """Return the first true value of `condition()`.
+
+    A costly condition is tried less often, so that it leaves the cores to what it waits for.
+    """
     end = time.monotonic() + deadline
-    pause = 0.01
-    while not (value := condition()):
+    pause, cost = 0.01, math.inf
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < end, f"gave up waiting for {what or condition.__qualname__}"
-        time.sleep(pause)
+        cost = min(cost, time.monotonic() - began)
+        time.sleep(max(pause, min(5 * pause, 8 * cost)))
         pause = min(0.1, pause * 1.3)
-    return value
