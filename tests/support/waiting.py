@@ -1,4 +1,3 @@
-import math
 import time
 
 DEADLINE = 60
@@ -6,17 +5,11 @@ DEADLINE = 60
 
 
 def wait_until(condition, what=None, deadline=DEADLINE):
-    """Return the first true value of `condition()`.
-
-    A costly condition is tried less often, so that it leaves the cores to what it waits for.
-    """
+    """Return the first true value of `condition()`."""
     end = time.monotonic() + deadline
-    pause, cost = 0.01, math.inf
-    while True:
-        began = time.monotonic()
-        if value := condition():
-            return value
+    pause = 0.01
+    while not (value := condition()):
         assert time.monotonic() < end, f"gave up waiting for {what or condition.__qualname__}"
-        cost = min(cost, time.monotonic() - began)
-        time.sleep(max(pause, min(5 * pause, 8 * cost)))
+        time.sleep(pause)
         pause = min(0.1, pause * 1.3)
+    return value
