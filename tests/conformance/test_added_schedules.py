@@ -117,25 +117,20 @@ def test_a_tick_is_skipped_while_the_last_job_has_its_key(fleet):
     wait_until(lambda: info_of(app, "s").skipped >= before + 2)
     app.pause_schedule("s")
     (job,) = app.jobs(schedule="s")
-    wait_until(lambda: info_of(app, "s").last_job == job.id)
+    assert info_of(app, "s").last_job == job.id
     fleet.open_gate("on")
     wait_until(lambda: info_of(app, "s").last_state == "completed")
 
 
 @pytest.mark.stores("sqlite", "redis")
-def test_a_pause_just_after_a_skipped_tick_leaves_the_last_job_true(project):
-    app = project.load("""
-        def advance(ticks, real=app.store.metadata.advance_schedules, **options):
-            if any(tick.after.skipped for tick in ticks):
-                app.pause_schedule("s")
-            return real(ticks, **options)
-
-        app.store.metadata.advance_schedules = advance
-    """).app
-    app.add_schedule("s", Spec("t", queue="unserved", unique="s"), every=0.3)
-    project.start()
-    wait_until(lambda: info_of(app, "s").skipped)
-    assert [info_of(app, "s").last_job] == [job.id for job in app.jobs(schedule="s")]
+def test_the_last_job_is_true_at_every_moment_while_workers_skip_ticks(fleet):
+    app = fleet.app
+    app.add_schedule("s", Spec("t", queue="unserved", unique="s"), every=0.1, catch_up=3)
+    fleet.start(), fleet.start()
+    (job,) = wait_until(lambda: list(app.jobs(schedule="s")))
+    seen = [info_of(app, "s")]
+    wait_until(lambda: seen.append(info_of(app, "s")) or seen[-1].skipped > seen[0].skipped + 10)
+    assert {(one.last_job, one.last_at) for one in seen} == {(job.id, seen[0].last_at)}
 
 
 def test_a_name_is_declared_or_added_but_never_both(fleet):

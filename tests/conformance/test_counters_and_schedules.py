@@ -91,6 +91,21 @@ def test_a_schedule_advances_only_from_where_it_stands(yard):
     assert yard.drain() == [["a"], ["b"]]
 
 
+def test_a_tick_stores_its_other_record_if_its_job_is_not_added(yard):
+    metadata, now = yard.store.metadata, yard.store.queries.now()
+
+    def tick(name):
+        jobs = plan(Spec("t", unique="key"), Tasks())
+        fired = ScheduleRecord(name, "{}", now, now + DAY, last_job=jobs[0].id)
+        return Tick(None, fired, jobs, ScheduleRecord(name, "{}", None, now + DAY, skipped=1))
+
+    first, beside, later = map(tick, "abc")
+    assert metadata.advance_schedules([first, beside]) == {"a", "b"}
+    assert metadata.advance_schedules([later]) == {"c"}
+    assert metadata.schedules() == [first.after, beside.if_not_added, later.if_not_added]
+    assert yard.claim() == ["t"]
+
+
 def test_schedules_are_listed_by_name_and_outlive_a_short_retention(connect):
     yard = connect(failed=0)
     records = [

@@ -47,7 +47,7 @@ def set_paused(store: Store, name: str, *, paused: bool) -> Verdict:
 
 def infos(store: Store, only: Sequence[str] | None = None) -> list[ScheduleInfo]:
     records = store.metadata.schedules(only)
-    states = last_states(store, records)
+    states = _last_states(store, records)
     return [schedule_info(record, states.get(record.last_job or "")) for record in records]
 
 
@@ -58,7 +58,7 @@ def page(store: Store, after: str, limit: int) -> tuple[list[ScheduleInfo], str 
     return infos(store, shown) if shown else [], shown[-1] if len(found) > limit else None
 
 
-def last_states(store: Store, records: Sequence[ScheduleRecord]) -> dict[str, State]:
+def _last_states(store: Store, records: Sequence[ScheduleRecord]) -> dict[str, State]:
     """By the id of each schedule's last job. The jobs are read first, as one may go meanwhile."""
     fired = {record.name: record.last_job for record in records if record.last_job}
     if not fired:

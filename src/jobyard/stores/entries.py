@@ -79,6 +79,8 @@ class Change(NamedTuple):
     not_before: int = 0
     """The lifetime counts from this instant, or from now if that is later."""
     due_at: int | None = None
+    if_not_added: tuple[str, str] | None = None
+    """A job's id, and the value to store instead if another job has that job's unique key."""
 
 
 Expected = Sequence[tuple[EntryKind, str, str | None]]

@@ -30,6 +30,8 @@ class Tick(NamedTuple):
     before: ScheduleRecord | None
     after: ScheduleRecord
     jobs: Sequence[NewJob] = ()
+    if_not_added: ScheduleRecord | None = None
+    """The record in place of `after`, if another job has the unique key of its `last_job`."""
 
 
 class Metadata:
@@ -167,24 +169,30 @@ class Metadata:
             stored = self._values(kind, [tick.after.name for tick in ticks])
             records = {name: _decode_schedule(text) for name, text in stored.items()}
             ticks = [tick for tick in ticks if records.get(tick.after.name) == tick.before]
-        afters = [tick.after for tick in ticks]
-        expected = [(kind, one.name, stored.get(one.name)) for one in afters]
+        changes = [self._change_of(tick.after, tick.if_not_added) for tick in ticks]
+        expected = [(kind, one.name, stored.get(one.name)) for one in changes]
         jobs = [job for tick in ticks for job in tick.jobs]
-        if ticks and self._entries.compare_and_set(expected, [*map(self._change_of, afters)], jobs):
-            return {one.name for one in afters}
+        if ticks and self._entries.compare_and_set(expected, changes, jobs):
+            return {one.name for one in changes}
         # A tick that must wait for a unique key is not to hold up the others.
         if half := len(ticks) // 2:
             return self.advance_schedules(ticks[:half]) | self.advance_schedules(ticks[half:])
         return set()
 
-    def _change_of(self, record: ScheduleRecord) -> Change:
+    def _change_of(
+        self, record: ScheduleRecord, if_not_added: ScheduleRecord | None = None
+    ) -> Change:
         """A declared schedule is forgotten once it is overdue by the retention of failed jobs, or
         by a day if that is longer.
         """
-        kind, text = EntryKind.SCHEDULE, json.encode(record).decode()
+        change = Change(EntryKind.SCHEDULE, record.name, json.encode(record).decode())
+        if if_not_added and record.last_job:
+            change = change._replace(
+                if_not_added=(record.last_job, json.encode(if_not_added).decode())
+            )
         if record.paused or record.is_added:
-            return Change(kind, record.name, text, due_at=record.due_at)
-        return Change(kind, record.name, text, max(self._retention.failed, DAY), record.next_at)
+            return change._replace(due_at=record.due_at)
+        return change._replace(lifetime=max(self._retention.failed, DAY), not_before=record.next_at)
 
     def edit_schedule(
         self,

@@ -11,7 +11,6 @@ from zoneinfo import ZoneInfoNotFoundError
 
 from msgspec import json, structs
 
-from jobyard.client import schedules as stored_schedules
 from jobyard.client.enqueuer import CHUNK_BYTES, CHUNK_JOBS
 from jobyard.client.parts import AppParts
 from jobyard.model.ids import new_ids
@@ -98,7 +97,7 @@ class Scheduler:
                 looks.append(record.next_at)
         for ticks in _batches(due, _size_of):
             moved = self._advance(ticks, is_fresh=False)
-            looks += [after.next_at if after.name in moved else now for _, after, _ in ticks]
+            looks += [one.after.next_at if one.after.name in moved else now for one in ticks]
         return looks
 
     def _was_added(self, record: ScheduleRecord | None) -> bool:
@@ -138,43 +137,7 @@ class Scheduler:
 
     def _advance(self, ticks: list[Tick], *, is_fresh: bool) -> set[str]:
         self.has_fired = True
-        moved = self._app.store.metadata.advance_schedules(ticks, is_fresh=is_fresh)
-        keyed = [one for one in ticks if one.jobs and one.jobs[0].template.unique is not None]
-        self._note_absorbed([one for one in keyed if one.after.name in moved])
-        return moved
-
-    def _note_absorbed(self, ticks: list[Tick]) -> None:
-        """A tick gave no job if an earlier job still had its unique key."""
-        store, corrections = self._app.store, []
-        roots = [[job.id for job in tick.jobs if job.parent is None] for tick in ticks]
-        added = set(stored_schedules.last_states(store, [tick.after for tick in ticks]))
-        added.update(store.queries.states([id for ids in roots for id in ids[:-1]]))
-        for (before, after, _), ids in zip(ticks, roots, strict=True):
-            if before and len(kept := [id for id in ids if id in added]) < len(ids):
-                last = (
-                    {"last_job": kept[-1]}
-                    if kept
-                    else {"last_job": before.last_job, "last_at": before.last_at}
-                )
-                skipped = after.skipped + len(ids) - len(kept)
-                corrections.append(Tick(after, structs.replace(after, skipped=skipped, **last), []))
-        while corrections:
-            moved = store.metadata.advance_schedules(corrections, is_fresh=True)
-            corrections = self._still_needed([c for c in corrections if c.after.name not in moved])
-
-    def _still_needed(self, corrections: list[Tick]) -> list[Tick]:
-        """Make them again for records that were changed meanwhile, as by a pause, but not fired."""
-        lost = {after.name: (before, after) for before, after, _ in corrections if before}
-        again = []
-        for record in self._app.store.metadata.schedules(list(lost)) if lost else []:
-            before, after = lost[record.name]
-            if record != before and (record.last_job, record.skipped) == (
-                before.last_job,
-                before.skipped,
-            ):
-                fields = {name: getattr(after, name) for name in ("last_job", "last_at", "skipped")}
-                again.append(Tick(record, structs.replace(record, **fields)))
-        return again
+        return self._app.store.metadata.advance_schedules(ticks, is_fresh=is_fresh)
 
 
 def _added_tick(record: ScheduleRecord, spec: str, now: int, since: int) -> Tick:
@@ -189,18 +152,22 @@ def _added_tick(record: ScheduleRecord, spec: str, now: int, since: int) -> Tick
 def _tick(
     before: ScheduleRecord, after: ScheduleRecord, count: int, new_tree: Callable[[], list[NewJob]]
 ) -> Tick:
+    if not count:
+        return Tick(before, after)
+    skipped = structs.replace(after, last_at=before.last_at, skipped=after.skipped + count)
     try:
         trees = [new_tree() for _ in range(count)]
     except Exception as error:  # An `on_enqueue` hook may raise anything.
         log.error("schedule %r skips a tick: %s", before.name, error, exc_info=error)
-        trees, after = (
-            [],
-            structs.replace(after, last_at=before.last_at, skipped=after.skipped + count),
-        )
-    for root, *_ in trees:
+        return Tick(before, skipped)
+    roots, jobs = [tree[0] for tree in trees], [job for tree in trees for job in tree]
+    for root in roots:
         root.template = structs.replace(root.template, schedule=before.name)
-        after = structs.replace(after, last_job=root.id)
-    return Tick(before, after, [job for tree in trees for job in tree])
+    if roots[0].template.unique is None:
+        return Tick(before, structs.replace(after, last_job=roots[-1].id), jobs)
+    # They share one unique key, so at most the first is added.
+    after = structs.replace(after, last_job=roots[0].id, skipped=skipped.skipped - 1)
+    return Tick(before, after, jobs, if_not_added=skipped)
 
 
 def _renamed(spec: str) -> list[NewJob]:

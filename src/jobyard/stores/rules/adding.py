@@ -18,12 +18,12 @@ from jobyard.stores.rules.rows import new_rows, replacement
 from jobyard.stores.rules.unit_of_work import UnitOfWork
 
 
-def add_without_capacity(work: UnitOfWork, jobs: Sequence[NewJob]) -> None:
+def add_without_capacity(work: UnitOfWork, jobs: Sequence[NewJob]) -> list[str]:
     """Add follow-ups or a schedule's tick, which a full queue must not refuse."""
     work.flush()  # An ending in this transaction may have freed a key.
     whole = trees(jobs)
     conflicts = work.transaction.find_conflicts(admission.wanted_by(whole))
-    add(work, whole, conflicts, waive_capacity=True)
+    return add(work, whole, conflicts, waive_capacity=True)
 
 
 def add(

@@ -44,11 +44,10 @@ class TransactionalEntries(Entries):
             had_capacity = transaction.entries(EntryKind.CAPACITY, limited) if limited else {}
             if newly_limited := [queue for queue in limited if queue not in had_capacity]:
                 capacities.recount(work, newly_limited)
+            ids = set(add_without_capacity(work, jobs) if jobs else ())
             transaction.put_entries(
-                {(one.kind, one.name, ""): _entry_of(one, work.now) for one in changes}
+                {(one.kind, one.name, ""): _entry_of(one, work.now, ids) for one in changes}
             )
-            if jobs:
-                add_without_capacity(work, jobs)
             conclude(work)
             return True
 
@@ -140,9 +139,12 @@ def are_as_expected(transaction: Transaction, expected: Expected, more: Sequence
     return True
 
 
-def _entry_of(change: Change, now: int) -> Entry | None:
-    if change.value is None:
+def _entry_of(change: Change, now: int, job_ids: set[str]) -> Entry | None:
+    value = change.value
+    if change.if_not_added and change.if_not_added[0] not in job_ids:
+        value = change.if_not_added[1]
+    if value is None:
         return None
     if change.lifetime is None:
-        return Entry(change.value, None, change.due_at)
-    return Entry(change.value, max(now, change.not_before) + change.lifetime)
+        return Entry(value, None, change.due_at)
+    return Entry(value, max(now, change.not_before) + change.lifetime)

@@ -9,12 +9,6 @@ local ungrouped_first, queues, token, lease, slots, prefetch, pool, skip, max_by
 local MOST_ARGS_BYTES = 131072
 local bytes_left = max_bytes
 
-local function set_of(names)
-  local set = {}
-  for _, name in ipairs(names) do set[name] = true end
-  return set
-end
-
 local other_pool = ({ [POOL_SERIAL] = POOL_SHARED, [POOL_SHARED] = POOL_SERIAL })[pool]
 local skipped, only_for_slots, is_unknown = set_of(skip), set_of(no_prefetch), set_of(unknown)
 reading.other_pool = other_pool

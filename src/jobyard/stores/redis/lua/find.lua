@@ -49,8 +49,7 @@ local function consider_state(state, queue)
   end
 end
 
-local wanted_states = {}
-for _, state in ipairs(states) do wanted_states[state] = true end
+local wanted_states = set_of(states)
 
 local function matches(row, created_at)
   for _, name in ipairs({ 'queue', 'task', 'group', 'label', 'parent', 'schedule' }) do

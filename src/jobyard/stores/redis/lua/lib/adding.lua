@@ -104,6 +104,7 @@ end
 
 -- Add follow-ups or a schedule's tick, which a full queue must not refuse.
 local function add_without_capacity(jobs)
-  local _, fresh, _, replacements = admit(jobs)
+  local ids, fresh, _, replacements = admit(jobs)
   store(fresh, replacements)
+  return ids
 end

@@ -57,6 +57,12 @@ local function append(list, value)
   list[#list + 1] = value
 end
 
+local function set_of(names)
+  local set = {}
+  for _, name in ipairs(names) do set[name] = true end
+  return set
+end
+
 -- The table under this name, made if there is none yet.
 local function table_at(tables, name)
   tables[name] = tables[name] or {}
