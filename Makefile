@@ -1,7 +1,10 @@
 PYTHON ?= python3
-PIP = -m pip install --quiet --constraint constraints.txt
+PIP = -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-floors test-3.14 lint bench chaos servers
+# The tests start thousands of processes, which would each compile every module that they import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-floors test-3.14 test-package lint bench chaos servers programs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/compress_stdlib.py
@@ -26,6 +29,9 @@ else
 	$(PYTEST_314) -n 4 --dist loadgroup $(or $(ARGS),$(TESTS_314))
 endif
 
+test-package: .venv/installed
+	.ci/check-package
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -40,9 +46,12 @@ chaos: .venv/installed
 	.venv/bin/python -m tests.chaos $(ARGS)
 
 # mysqlclient is here because it must be compiled, against headers that this installs.
-servers: .venv/installed
-	.ci/install-servers
+servers: .venv/installed programs
+	.ci/install-python314
 	.venv/bin/python $(PIP) mysqlclient
+
+programs:
+	.ci/install-servers
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -57,7 +66,7 @@ servers: .venv/installed
 	.venv/bin/uv pip compile --quiet --python $(@D) --constraints $(@D)/floors.txt \
 		--output-file $(@D)/versions.txt --extra dev pyproject.toml
 	.venv/bin/uv pip install --quiet --python $(@D) --constraints $(@D)/versions.txt \
-		--build-constraints $(@D)/floors.txt --compile-bytecode --editable '.[dev]'
+		--build-constraints $(@D)/floors.txt --editable '.[dev]'
 	touch $@
 
 .venv-demo/installed: pyproject.toml constraints.txt

@@ -29,5 +29,5 @@ if [ ! -e "$venv/installed" ]; then
     python=$(new_python)
     "$python" -m venv --clear "$venv"
 fi
-"$venv/bin/python" -m pip install --quiet 'django>=6,<7' --editable '.[postgres,mysql]'
+"$venv/bin/python" -m pip install --quiet --no-compile 'django>=6,<7' --editable '.[postgres,mysql]'
 touch "$venv/installed"

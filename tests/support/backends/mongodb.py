@@ -20,9 +20,7 @@ def mongod():
     if platform.machine() == "x86_64":
         return [str(installed)]
     cpu = "Nehalem,+avx,+xsave,+pclmulqdq"  # The least that it runs on is the quickest to emulate.
-    # Emulated, it is too slow to wait for a core behind the other tests. `nice` runs it either way.
-    priority = ["nice", "-n", "-5"]
-    return [*priority, "qemu-x86_64", "-L", "/usr/x86_64-linux-gnu", "-cpu", cpu, str(installed)]
+    return ["qemu-x86_64", "-L", "/usr/x86_64-linux-gnu", "-cpu", cpu, str(installed)]
 
 
 class Backend:
