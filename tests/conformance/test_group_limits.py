@@ -23,6 +23,14 @@ def test_each_group_has_its_own_allowance(yard):
     yard.check_stats()
 
 
+def test_jobs_that_the_worker_will_only_defer_spend_no_groups_rate(yard):
+    yard.limit(group_rate=2, group_per=HOUR)
+    yard.add(*specs("xyabc", **WIDE))
+    claims = [yard.ask(9, unknown=list("xy")).jobs for _ in range(4)]
+    assert [job.task for jobs in claims for job in jobs] == [*"xyab"]
+    assert yard.states("c") == "scheduled"
+
+
 def test_the_rate_holds_through_a_refill_a_pause_and_a_retry(yard):
     yard.limit(group_rate=2, group_per=HOUR)
     yard.add(Spec("a", **WIDE))

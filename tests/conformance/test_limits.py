@@ -74,6 +74,17 @@ def test_jobs_that_the_worker_will_only_defer_spend_no_rate(yard):
     assert claims == [["x", "a"], ["y"], ["b"], []]
 
 
+def test_a_claim_names_the_queues_that_it_passes_over_for_want_of_a_slot(yard):
+    for queue in ("limited", "full"):
+        yard.store.metadata.configure_queue(queue, overrides={"concurrency": 1})
+    queues = ["limited", "full", "once", "plain"]
+    yard.add(Spec("running", queue="full"))
+    yard.claim(1, ["full"])
+    yard.add(*(Spec(queue, queue=queue) for queue in queues))
+    claim = yard.ask(0, queues, prefetch=5, no_prefetch=["once"])
+    assert ([job.task for job in claim.jobs], claim.need_slots) == (["plain"], ["limited", "once"])
+
+
 def test_no_window_holds_more_claims_than_the_rate(yard, connect):
     rate, per, count = 4, 0.2, 16
     yard.limit(rate=rate, per=per)

@@ -321,3 +321,28 @@ def test_small_jobs_go_on_while_large_ones_hold_all_the_bytes_allowed(project):
     assert tasks.app.queue("large").stats().ready > 0
     project.open_gate("end")
     assert [job.result(DEADLINE) for job in jobs] == [None] * 40
+
+
+@pytest.mark.parametrize(
+    ("limits", "options"),
+    [({"concurrency": 2}, ""), ({"rate": 1000}, ""), ({}, "rerun=False")],
+    ids=["concurrency", "rate", "no-rerun"],
+)
+def test_jobs_that_need_a_free_slot_get_their_turn_beside_prefetched_ones(project, limits, options):
+    tasks = project.load(f"""
+        @app.task(queue="busy")
+        def short():
+            time.sleep(0.002)
+
+        @app.task(queue="few", {options})
+        def few():
+            pass
+    """)
+    tasks.app.queue("few").set_limits(**limits)
+    tasks.app.enqueue_many([tasks.short.spec()] * 10_000)
+    project.start()
+    busy = tasks.app.queue("busy")
+    wait_until(lambda: busy.stats().completed > 200)
+    for job in tasks.app.enqueue_many([tasks.few.spec()] * 20):
+        job.result(DEADLINE)
+    assert busy.stats().ready

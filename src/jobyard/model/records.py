@@ -96,7 +96,7 @@ class ClaimRequest(Struct, frozen=True):
     window: ClaimWindow | None = None
     """It takes no other ungrouped job of the window's queue."""
     unknown: Sequence[str] = ()
-    """Tasks whose jobs the worker will only defer. Those spend none of a queue's rate."""
+    """Tasks whose jobs the worker will only defer. Those spend no queue's or group's rate."""
 
 
 class ClaimedJob(Struct, gc=False, array_like=True):
@@ -141,6 +141,8 @@ class Claim(Struct):
     """It got no job, since another claim was at work on the same limited queue or group."""
     has_emptied_window: bool = False
     """It has read the request's window, and left no job there that it could have had."""
+    need_slots: list[str] = []
+    """The queues that it has met whose next jobs can be claimed only for free slots."""
 
     def note_waits(self) -> None:
         now = self.now

@@ -30,6 +30,9 @@ _EMPTY_CLAIM_SHARE = 0.02
 _LOST_CLAIM_SHARE = 0.1
 """How much of its time a worker spends on claims that another worker wins."""
 
+_SLOT_TURN = 0.1
+"""Seconds for which queues that need free slots get them all. A prefetch lasts about as long."""
+
 _FEW_QUEUES = 32
 _JOBS_PER_QUEUE = 8
 _GLOBS_SHARE = 0.1
@@ -39,7 +42,8 @@ _DEFERRAL_GAP = SECOND // 2000
 """Jobs of unknown tasks fall due again no closer together, so that others get most claims."""
 _DEFERRAL_SHARE = 0.25
 """On a slow store or machine the gap grows, so that they take no more of the worker's time."""
-_WIDEST_DEFERRAL_GAP = SECOND // 50
+_LONGEST_MEASURED = 10 * SECOND
+"""A longer time between two claims was a stall, and not the cost of their jobs."""
 _LONGEST_DEFERRAL = 60 * MINUTE
 _MOST_UNKNOWN_TASKS = 50
 
@@ -61,10 +65,23 @@ class _PoolState:
         """Its last claim filled its slots with jobs that cannot be claimed ahead."""
         self.unknown = 0
         """How many jobs of its last claim were of unknown tasks, or in the wrong queue."""
+        self.owed_slots: set[str] = set()
+        """Queues that need free slots, which prefetched jobs of other queues would keep filled.
+        While there are any, it claims only from them.
+        """
+        self._owed_until = math.inf
 
     def room(self) -> tuple[int, int]:
         slots, prefetch = self.pool.room()
-        return slots, 0 if self.claims_singly else prefetch
+        return slots, 0 if self.claims_singly or self.owed_slots else prefetch
+
+    def note_turn(self, claim: Claim, slots: int, now: float) -> None:
+        if self.owed_slots:
+            self._owed_until = min(self._owed_until, now + _SLOT_TURN)
+            if len(claim.jobs) < slots or now >= self._owed_until:
+                self.owed_slots = set()
+        elif len(claim.jobs) > slots and claim.jobs[-1].queue not in claim.need_slots:
+            self.owed_slots, self._owed_until = set(claim.need_slots), math.inf
 
 
 class Fetcher:
@@ -106,9 +123,11 @@ class Fetcher:
         self._unknown_tasks: deque[str] = deque(maxlen=_MOST_UNKNOWN_TASKS)
         self._deferred_until, self._gap = 0, _DEFERRAL_GAP
         self._unknown_claim: tuple[int, int] | None = None
-        """The time and the size of the last claim of the head, if it was full of unknown tasks."""
+        """The time and the size of the last claim of the head, if it had only unknown tasks."""
         self.unanswered_token: str | None = None
         self._claim_times: deque[float] = deque([0], maxlen=4)
+        self._taking_times: deque[float] = deque([0], maxlen=4)
+        """Of the claims that took jobs. On some stores those make more round trips."""
 
     @property
     def has_backlog(self) -> bool:
@@ -181,11 +200,14 @@ class Fetcher:
         self, state: _PoolState, all_queues: list[str], slots: int, prefetch: int
     ) -> Claim:
         token = self.unanswered_token = new_token(self._worker)
-        if (window := state.lookahead.next_window()) is None:
+        window = state.lookahead.next_window()
+        if window is None and not state.owed_slots:
             # Unknown jobs take no time, so they too are claimed in growing batches.
             most = PREFETCH_AT_HEAD if state.lookahead.has_jobs else MOST_PREFETCHED
             prefetch = min(most, prefetch + 2 * state.unknown)
         room, queues = slots + prefetch, all_queues
+        if state.owed_slots:
+            queues = [name for name in queues if name in state.owed_slots]
         if state.queues_to_ask:
             queues = queues[: max(state.queues_to_ask, room // _JOBS_PER_QUEUE)]
         size = (slots, prefetch, state.name, state.skip, state.pool.max_bytes)
@@ -199,6 +221,7 @@ class Fetcher:
         now, jobs = monotonic(), claim.jobs
         self._claim_times.append(now - began)
         full = len(jobs) == room
+        state.note_turn(claim, slots, now)
         state.claims_singly = len(jobs) >= max(1, slots) and jobs[-1].task in self._no_prefetch
         has_more = full or state.claims_singly or claim.more or len(queues) < len(all_queues)
         has_more |= window is not None
@@ -210,7 +233,7 @@ class Fetcher:
         self._pending.set_clock(claim.now)
         claim.note_waits()
         if window is None:
-            self._measure_deferrals(claim, is_full=full)
+            self._measure_deferrals(claim)
         known = self._known(claim)
         known = [job for job in known if not (job.options and self._reroute(job))]
         state.unknown = state.unknown if window else len(jobs) - len(known)
@@ -218,7 +241,8 @@ class Fetcher:
         state.queues_to_ask = max(_FEW_QUEUES, 2 * len(served)) if full else None
         if jobs:
             self._queues.served(served)
-            state.pool.accept(known, self.round_trip)
+            self._taking_times.append(now - began)
+            state.pool.accept(known, min(self._taking_times))
             self._states.sort(key=lambda other: other is not state)
             # On a limited queue, the other pool's jobs may have been waiting behind these.
             for other in self._states[1:]:
@@ -242,12 +266,14 @@ class Fetcher:
             return True
         return False
 
-    def _measure_deferrals(self, head: Claim, *, is_full: bool) -> None:
+    def _measure_deferrals(self, head: Claim) -> None:
         """Set the gap by what each job cost, if the claim before had only unknown tasks."""
         earlier, self._unknown_claim = self._unknown_claim, None
-        cost = (head.now - earlier[0]) / earlier[1] if earlier else 0
-        self._gap = max(_DEFERRAL_GAP, min(_WIDEST_DEFERRAL_GAP, int(cost / _DEFERRAL_SHARE)))
-        if is_full and not any(job.task in self._app.tasks for job in head.jobs):
+        self._gap = _DEFERRAL_GAP
+        if earlier:
+            cost = min(_LONGEST_MEASURED, head.now - earlier[0]) / max(earlier[1], len(head.jobs))
+            self._gap = max(_DEFERRAL_GAP, int(cost / _DEFERRAL_SHARE))
+        if head.jobs and not any(job.task in self._app.tasks for job in head.jobs):
             self._unknown_claim = head.now, len(head.jobs)
 
     def _known(self, claim: Claim) -> list[ClaimedJob]:

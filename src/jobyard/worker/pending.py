@@ -97,4 +97,4 @@ class PendingOutcomes:
     def note_deferral(self, reason: str) -> None:
         if reason not in self.deferrals and len(self.deferrals) < _MOST_REASONS:
             self.deferrals.add(reason)
-            log.warning("deferring jobs, as a worker that %s", printable(reason))
+            log.warning("deferring jobs, since this worker %s", printable(reason))

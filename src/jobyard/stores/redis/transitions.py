@@ -63,6 +63,7 @@ class _ClaimReply(Struct, array_like=True):
     sweep_in: int | None
     more: bool
     has_emptied_window: bool
+    need_slots: list[str]
 
 
 _ADD_READY = Script("add_ready", tuple[bool], when_full=False)
@@ -148,7 +149,7 @@ class RedisTransitions(Transitions):
         if None in all_args:  # A job was removed while this process stood still.
             jobs = [job for job, args in zip(jobs, all_args, strict=True) if args is not None]
         claim = Claim(jobs, reply.now, reply.retry_in, reply.sweep_in, reply.more)
-        claim.has_emptied_window = reply.has_emptied_window
+        claim.has_emptied_window, claim.need_slots = reply.has_emptied_window, reply.need_slots
         return claim
 
     def settle(

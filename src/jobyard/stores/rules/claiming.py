@@ -80,6 +80,7 @@ class Claiming:
         return self._claim
 
     def _serve(self, shares: list[Share]) -> None:
+        self._claim.need_slots += [one.name for one in shares if one.allowance]
         shares = self._lock_limited([one for one in shares if one.limit or one.has_moved_window])
         limits = {ready: one.limit for one in shares for ready in one.ranges if one.limit}
         found = self._lock_ready(limits) if limits else {}
@@ -100,8 +101,12 @@ class Claiming:
             before = len(self._claim.jobs)
             self._take(share, found)
             if share.window:
-                unknown = self._request.unknown
-                self._spend(share, sum(j.task not in unknown for j in self._claim.jobs[before:]))
+                self._spend(share, len(self._to_run(self._claim.jobs[before:])))
+
+    def _to_run(self, jobs: list[ClaimedJob]) -> list[ClaimedJob]:
+        """Only these spend a rate."""
+        unknown = self._request.unknown
+        return [job for job in jobs if job.task not in unknown] if unknown else jobs
 
     def _lock_ready(self, limits: dict[ReadyRange, int]) -> Candidates:
         # The snapshot's time will do, and spares a round trip for the clock.
@@ -210,11 +215,10 @@ class Claiming:
         ):
             return jobs[:limit]
         for index, job in zip(range(limit), jobs, strict=False):
-            if (
-                index >= slots and (job.no_prefetch or job.task in no_prefetch)
-            ) or job.task in skip:
+            if job.task in skip or lines.has_run_out:
                 break
-            if lines.has_run_out:
+            if index >= slots and (job.no_prefetch or job.task in no_prefetch):
+                self._claim.need_slots.append(job.queue)
                 break
             if job.args_size:
                 if not self._request.max_bytes:
@@ -247,7 +251,7 @@ class Claiming:
                 raise Collision("a job has been removed from its group's line")
             for job in unread:
                 job.args = args[job.seq]
-        self._claim.more |= self._allowances.close(jobs)
+        self._claim.more |= self._allowances.close(self._to_run(jobs))
         if jobs:
             lease_until = self._work.now + request.lease
             transaction.start([job.seq for job in jobs], request.token, lease_until)

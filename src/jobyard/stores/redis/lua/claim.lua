@@ -15,7 +15,7 @@ reading.other_pool = other_pool
 
 local claimed, batches, shared_numbers, turns = {}, {}, {}, {}
 local room, is_out_of_bytes, retry_in, refused = slots + prefetch, false, nil, 0
-local has_emptied_window = false
+local has_emptied_window, need_slots = false, {}
 
 local function is_ours(row)
   return row.pool ~= other_pool and not skipped[row.task]
@@ -56,7 +56,11 @@ local function take(queue, settings, last, is_limited)
       range.at, refused = range.at + 1, refused + 1
     else
       local needs_slot = only_for_slots[row.task] or allowance and is_near_rate(allowance)
-      if skipped[row.task] or (number > slots and (row.no_prefetch or needs_slot)) then break end
+      if skipped[row.task] then break end
+      if number > slots and (row.no_prefetch or needs_slot) then
+        append(need_slots, queue)
+        break
+      end
       if row.args_size > 0 and not spend_bytes(row) then break end
       if not row.seqs then
         row.seqs, row.groups, row.shared_number = {}, group and {}, #batches
@@ -66,7 +70,7 @@ local function take(queue, settings, last, is_limited)
       if group then row.groups[#row.seqs] = group end
       claimed[number], shared_numbers[number], number = seq, row.shared_number, number + 1
       if needs_slot then row.needs_slot = true end
-      if allowance then allowance.left, allowance.taken = allowance.left - 1, allowance.taken + 1 end
+      if allowance then take_from(allowance, is_unknown[row.task]) end
       if has_grouped then ungrouped_first[queue] = group ~= nil end
       if has_wide_groups and group then
         noted_groups[group_index(queue, group)] = true
@@ -85,10 +89,12 @@ local function serve(queue, settings)
   local concurrency, rate = settings.concurrency, settings.rate
   if not concurrency and not rate then return take(queue, settings, room, false) end
   local before, window = #claimed, rate and load_window(ENTRY_RATE, queue, rate, settings.per)
-  local limit = slots - before
-  if concurrency then limit = math.min(limit, concurrency - count_of(queue, RUNNING)) end
+  local limit = concurrency and concurrency - count_of(queue, RUNNING) or math.huge
   if window then limit = math.min(limit, window.allowance) end
-  if limit > 0 then take(queue, settings, before + limit, true) end
+  if limit > 0 then append(need_slots, queue) end
+  if limit > 0 and before < slots then
+    take(queue, settings, math.min(before + limit, slots), true)
+  end
   if not window then return end
   local spent = 0
   for i = before + 1, #claimed do
@@ -144,4 +150,4 @@ local are_short = claimed[1] and bytes_left == max_bytes
 local args = are_short and fetch('args', claimed) or {}
 return reply(
   claimed, identities, args, shared_numbers, shared_fields, turns, now, retry_in, sweep_in, more,
-  has_emptied_window)
+  has_emptied_window, need_slots)

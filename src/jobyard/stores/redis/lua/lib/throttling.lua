@@ -35,6 +35,12 @@ local function is_near_rate(one)
   return one.rate and 2 * (one.left - 1) < one.rate
 end
 
+-- A job that the worker will only defer spends nothing, so its group is still open afterwards.
+local function take_from(one, is_deferred)
+  one.left = one.left - 1
+  if is_deferred then one.is_open = true else one.taken = one.taken + 1 end
+end
+
 local function throttle(one)
   local opens_at, period = one.held_until, 0
   if one.window and one.window.allowance <= 0 then
@@ -59,6 +65,6 @@ local function close_allowances()
       local empty_at = window.spent[#window.spent][1] + window.period
       expire_group_entry(ENTRY_GROUP_RATE, one.queue, one.group, empty_at)
     end
-    if one.refused[1] then throttle(one) end
+    if one.refused[1] and not one.is_open then throttle(one) end
   end
 end
