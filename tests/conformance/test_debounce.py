@@ -1,10 +1,12 @@
 """Debounced jobs, and the successors of jobs that have a unique key."""
 
-from msgspec import json
+from msgspec import json, structs
 
 from jobyard import Spec, pipeline
 from jobyard.model import outcomes
+from jobyard.model.planning import plan
 from jobyard.model.states import Verdict
+from jobyard.model.tasks import Tasks
 from jobyard.model.times import SECOND
 from tests.support.driver import HOUR, backing_off, race
 from tests.support.waiting import wait_until
@@ -14,6 +16,19 @@ def edit(yard, name, debounce=0, **options):
     (id,) = yard.add(Spec(name, {"text": name}, unique="doc", debounce=debounce, **options))
     yard.ids[name] = str(id)
     return id
+
+
+def test_a_replaced_job_stays_with_the_schedule_that_added_it(yard):
+    def call(task, schedule):
+        (job,) = plan(Spec(task, unique="doc", debounce=0), Tasks())
+        job.template = structs.replace(job.template, schedule=schedule)
+        return job
+
+    for batch in ([call("a", "first"), call("b", "second")], [call("c", None)]):
+        yard.store.transitions.add(batch)
+        assert [(job.task, job.schedule) for job in yard.find()] == [
+            (batch[-1].template.task, "first")
+        ]
 
 
 def test_calls_replace_a_job_until_it_starts_and_then_its_successor(yard):

@@ -125,7 +125,8 @@ def admit(trees: Sequence[Tree], conflicts: Conflicts) -> Admitted:
         met = None if key is None else latest.get(key) or _latest_of(key, conflicts)
         is_debounced = job.template.debounce is not None
         if met and is_debounced and isinstance(met.pending, list):
-            met.pending[0] = structs.replace(job, id=met.id)
+            template = structs.replace(job.template, schedule=met.pending[0].template.schedule)
+            met.pending[0] = structs.replace(job, id=met.id, template=template)
         elif met and is_debounced and met.pending and not isinstance(met.pending, list):
             admitted.replacements[met.id] = (met.pending, job)
         elif not met or ((is_debounced or met.is_stopping) and not met.is_successor):

@@ -19,8 +19,9 @@ COLUMNS = {name: name for name in StoredJob.__struct_fields__}
 """The column of each field."""
 COLUMNS.update(group="group_name", unique="unique_key")  # SQL reserves those two words.
 
+_KEPT = ("unique", "schedule", "kind", "size", "max_failures")
 _REPLACED = (
-    *(name for name in COPIED_FIELDS if name not in ("unique", "kind", "size", "max_failures")),
+    *(name for name in COPIED_FIELDS if name not in _KEPT),
     *("args", "args_size", "no_prefetch", "is_grouped"),
 )
 _PLACE = ("state", "due_at", "wake_at", "group_slot", "is_throttled")

@@ -75,14 +75,16 @@ local function insert(jobs)
   work.flush()
 end
 
--- Make a job that has not started into this debounced one.
+-- Make a job that has not started into this debounced one. It stays with its schedule, if any.
 local function replace(row, job)
   local new = new_row(job)
   new.due_at = debounced_until(template_of(job), created_at_in(call('HGET', 'identities', row.seq)))
   local was_due = row.is_throttled or row.state ~= SCHEDULED
   local is_moved = row.queue ~= new.queue or row.group ~= new.group
   note_group(row)
+  local schedule = row.schedule
   for name in pairs(COPIED_FIELDS) do row[name] = rawget(new, name) end
+  row.schedule = schedule
   row.args_size, row.no_prefetch, row.cause = new.args_size, new.no_prefetch, new.cause
   row.has_follow_ups = new.has_follow_ups
   call('HSET', 'args', row.seq, job.args)

@@ -30,7 +30,10 @@ local function admit(jobs)
       local key, is_debounced = is_new and template.unique, template.debounce
       local met = key and (latest[key] or latest_of(key))
       if met and is_debounced and met.fresh then
-        met.fresh.args, met.fresh.profile, met.fresh.cause = job.args, template, job.cause
+        local merged = {}
+        for name, value in pairs(template) do merged[name] = value end
+        merged.schedule = template_of(met.fresh).schedule
+        met.fresh.args, met.fresh.profile, met.fresh.cause = job.args, merged, job.cause
         is_new = false
       elseif met and is_debounced and met.pending then
         replacements[met.pending], is_new = job, false
