@@ -1,6 +1,7 @@
 """Holds the ledger against the store. Each check yields a line for each thing that is wrong."""
 
 import math
+import time
 from collections import Counter, defaultdict
 from itertools import pairwise
 
@@ -22,6 +23,8 @@ class Evidence:
     def __init__(self, events, store, calm_at, lease):
         """`calm_at` is when the last fault was over, on the store's clock."""
         self.calm_at, self.lease = calm_at, lease
+        self.epoch = time.time() - time.monotonic()
+        """The store's time when the ledger's was 0."""
         by_type = _grouped(events, type)
         self.accepted, self.faults = by_type[Accepted], by_type[Fault]
         self.last_edits = {edit.key: edit.place for edit in by_type[Edited]}
@@ -49,17 +52,27 @@ class Evidence:
         return next((start for start in self.runs[job.id] if start.run == named), None)
 
     def was_harmed(self, start):
-        """Whether a fault struck this run's process between its claim and the job's last start.
+        """Whether a fault struck this run's process between its claim and the job's last start."""
+        return self._struck(start, max(other.at for other in self.runs[start.job]))
 
-        A worker that was away for less than the lease has lost nothing.
-        """
-        last = max(other.at for other in self.runs[start.job])
-        return any(
-            (start.worker in fault.workers or start.pid == fault.pid)
-            and (fault.away is None or fault.away >= self.lease)
-            and fault.ended >= start.claimed
-            and fault.began <= last
+    def was_lost(self, job):
+        """Whether a fault struck the job before it ended. If it never started, any may have."""
+        claimed, ended = (at / SECOND - self.epoch for at in (job.started_at, job.finished_at))
+        if starts := self.runs[job.id]:
+            return self._struck(starts[-1], ended)
+        return any(self._harmful_faults(claimed - _CLOCK_SLACK, ended))
+
+    def _struck(self, start, until):
+        faults = self._harmful_faults(start.claimed, until)
+        return any(start.worker in fault.workers or start.pid == fault.pid for fault in faults)
+
+    def _harmful_faults(self, since, until):
+        """A worker that was away for less than the lease has lost nothing."""
+        return (
+            fault
             for fault in self.faults
+            if fault.ended >= since and fault.began <= until
+            if fault.away is None or fault.away >= self.lease
         )
 
     def spare_runs(self, job):
@@ -189,7 +202,9 @@ def work_that_must_not_repeat_started_once(seen):
     for job in (job for job in seen.jobs.values() if job.task.startswith(rules.ONCE)):
         if len(seen.runs[job.id]) > 1:
             yield f"{job.id} started {len(seen.runs[job.id])} times"
-        if job.state == "failed" and decode_errors(job.errors)[-1].type != "WorkerLost":
+        if job.state == "failed" and not (
+            decode_errors(job.errors)[-1].type == "WorkerLost" and seen.was_lost(job)
+        ):
             yield f"{job.id} failed, and had not lost its worker"
 
 

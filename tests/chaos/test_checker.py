@@ -7,6 +7,7 @@ import pytest
 from msgspec import json, structs
 
 from jobyard import State
+from jobyard.model.failures import failure
 from tests.chaos import checker, ledger, rules
 from tests.chaos.campaign import Campaign
 
@@ -108,6 +109,16 @@ def repeat_what_must_not(seen):
     runs.append(structs.replace(runs[0], run="again"))
 
 
+def lose_work_in_a_short_freeze(seen):
+    job = completed(seen, lambda job: job.task.startswith(rules.ONCE))[0]
+    job.state, job.errors = State.FAILED, f"1 {failure('WorkerLost', 'forged').encode()}"
+    worker = seen.runs[job.id][0].worker
+    freeze = ledger.Fault("freeze_worker", 0, float("inf"), [worker], away=seen.lease)
+    seen.faults.append(freeze)
+    assert not list(checker.work_that_must_not_repeat_started_once(seen))
+    freeze.away -= 0.01
+
+
 def admit_two_for_a_key(seen):
     for job in completed(seen, lambda job: job.unique and job.unique not in seen.last_edits)[:2]:
         job.unique = "shared"
@@ -161,7 +172,10 @@ FORGERIES = {
     checker.the_queue_kept_its_limits: (overfill_the_queue, outrun_the_rate),
     checker.each_tenant_kept_its_rate: (outrun_a_tenants_rate,),
     checker.the_last_edit_ran_and_runs_never_overlapped: (lose_the_last_edit,),
-    checker.work_that_must_not_repeat_started_once: (repeat_what_must_not,),
+    checker.work_that_must_not_repeat_started_once: (
+        repeat_what_must_not,
+        lose_work_in_a_short_freeze,
+    ),
     checker.a_unique_key_had_one_job_at_a_time: (admit_two_for_a_key,),
     checker.nothing_ran_before_its_time: (start_early,),
     checker.each_flow_ended_and_was_followed_up_once: (follow_up_twice,),
