@@ -9,6 +9,7 @@ from jobyard import Spec, parallel
 from jobyard.client.demand import claimable
 from jobyard.model.times import MINUTE
 from tests.support.driver import HOUR, Driver, specs
+from tests.support.waiting import wait_until
 
 
 def test_claimable_jobs_are_those_that_a_claim_then_gets(app):
@@ -49,6 +50,7 @@ def test_doctor_names_unknown_tasks_and_overdue_schedules(fleet):
     assert re.search(
         r"schedule late: its tick was due 1\d[.\d]* min ago", fleet.cli("doctor").stdout
     )
+    assert "(overdue)" in fleet.cli("schedules").stdout
 
     (
         fleet.enqueue("renamed"),
@@ -61,3 +63,24 @@ def test_doctor_names_unknown_tasks_and_overdue_schedules(fleet):
     report = fleet.cli("doctor")
     (problem,) = [line for line in report.stdout.splitlines() if line.startswith("PROBLEM")]
     assert "task renamed: " in problem and report.returncode == 1
+
+
+@pytest.mark.stores("sqlite")
+def test_doctor_says_why_jobs_of_a_known_task_are_deferred(project):
+    source = """
+        from dataclasses import dataclass
+
+        @dataclass
+        class Address:
+            city: str{}
+
+        @app.task
+        def ship(to: Address): ...
+    """
+    old = project.load(source.format(""))
+    job = old.ship.enqueue(old.Address("Oslo"))
+    project.write(source.format("; zip: str"))
+    project.start()
+    note = wait_until(lambda: job.info().note)
+    assert "cannot read the argument 'to' of ship" in note and "zip" in note
+    assert wait_until(lambda: note in project.fleet.cli("doctor").stdout)

@@ -88,6 +88,7 @@ def test_jobs_that_outlast_the_grace_are_handed_back(fleet, second_signal):
     assert [(job.info().state, job.info().attempts) for job in jobs] == [("ready", 0)] * 3
     assert not any(map(is_alive, runners))
     assert fleet.app.workers() == []
+    assert worker.log.read_text().count("the grace has run out") == 1
 
 
 def test_an_endless_grace_still_stops_claiming(fleet):

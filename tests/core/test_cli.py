@@ -113,6 +113,29 @@ def test_a_job_with_steps_is_shown_signalled_and_retried(project):
     assert len(job.steps()) == 2
 
 
+def test_all_matching_jobs_are_retried_from_a_step(project):
+    tasks = project.load("""
+        def ship():
+            if not is_open("carrier"):
+                raise Fail("down")
+
+        @app.task
+        def order(n: int):
+            current().step("pack", note, "packed", n)
+            1 / n
+            current().step("ship", ship)
+    """)
+    early, *others = (tasks.order.using(max_attempts=1).enqueue(n) for n in range(3))
+    project.burst()
+    project.open_gate("carrier")
+    retry = ("jobs", "retry", "--task", "order", "--from-step", "ship")
+    assert project.fleet.cli(*retry, input="n\n").returncode == 1
+    assert project.fleet.cli(*retry, "--yes").stdout == "Retried 2 jobs.\n"
+    project.burst()
+    assert [job.info().state for job in (early, *others)] == ["failed", "completed", "completed"]
+    assert len(project.notes("packed")) == 3
+
+
 def test_schedules_are_listed_with_their_ticks(fleet):
     fleet.start(SAMPLE_EVERY="0.2")
     wait_until(fleet.events)

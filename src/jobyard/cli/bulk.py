@@ -11,6 +11,7 @@ from jobyard.app import App
 from jobyard.cli.output import print_json, print_note
 from jobyard.cli.target import FLAG_ONLY
 from jobyard.client.listing import states_of
+from jobyard.client.steps import retryable_from
 from jobyard.model.errors import InvalidJob
 from jobyard.model.records import Query
 from jobyard.model.states import State
@@ -72,13 +73,30 @@ def act_on_matches(
             part.carry_out(service)
         done.add(part.done)
     left = sum(part.changed + sum(part.skipped.values()) for part in parts)
+    return _report(action, done, left, f"No job that matches can be {DONE[action]}.", as_json)
+
+
+def retry_matches_from(
+    app: App, step: str, filters: JobFilters, *, yes: bool, as_json: bool
+) -> int:
+    """As `act_on_matches`, for the jobs that have recorded this step."""
+    seen = retryable_from(app.store, filters.query, step)
+    if seen and not (yes or _is_confirmed(f"Retry {_described(Effect(jobs=len(seen)))}?")):
+        print_note("nothing was changed")
+        return 1
+    done = sum(map(bool, app.store.transitions.control("retry", list(seen), seen, step)))
+    nothing = "No job that matches can be retried from that step."
+    return _report("retry", Effect(jobs=done), len(seen) - done, nothing, as_json)
+
+
+def _report(action: Action, done: Effect, left: int, nothing: str, as_json: bool) -> int:
     if as_json:
         print_json({"jobs": done.jobs, "members": done.members, "left": left})
-    elif counted.jobs or left:
+    elif done.jobs or left:
         others = f" {left:,} were left, since they have changed or their flow or key forbids it."
         print(f"{DONE[action].capitalize()} {_described(done)}.{others if left else ''}")
     else:
-        print(f"No job that matches can be {DONE[action]}.")
+        print(nothing)
     return int(bool(left))
 
 

@@ -9,7 +9,7 @@ import cyclopts
 from cyclopts import Parameter
 from msgspec import json
 
-from jobyard.cli.bulk import NO_FILTERS, JobFilters, Yes, act_on_matches
+from jobyard.cli.bulk import NO_FILTERS, JobFilters, Yes, act_on_matches, retry_matches_from
 from jobyard.cli.details import print_job
 from jobyard.cli.flags import Rows
 from jobyard.cli.output import AsJson, print_json, print_listing, print_note, print_table, text_of
@@ -148,12 +148,16 @@ def retry(
     Parameters
     ----------
     from_step
-        For one job: run this step and the later ones again, although they are recorded.
+        Run this step and the later ones again, although they are recorded.
     """
     if from_step is None:
         return _act("retry", ids, filters, yes, as_json, target)
+    if not ids and filters != NO_FILTERS:
+        return retry_matches_from(
+            target.for_changing(), from_step, filters, yes=yes, as_json=as_json
+        )
     if not ids or len(ids) != 1 or filters != NO_FILTERS:
-        raise InvalidJob(f"--from-step takes one job, not {len(ids or ())}, and no filters")
+        raise InvalidJob("--from-step takes one job, or else filters such as --state failed")
     verdict = target.for_changing().job(ids[0]).retry(from_step=from_step)
     return _report({ids[0]: verdict}, "retried", as_json)
 

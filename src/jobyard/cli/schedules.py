@@ -1,5 +1,6 @@
 """`jobyard schedules`."""
 
+from functools import partial
 from typing import Annotated
 
 import cyclopts
@@ -7,11 +8,13 @@ import cyclopts
 from jobyard.cli.flags import DEFAULT_JOB, After, JobFlags, Name, Params, Rows, check_task
 from jobyard.cli.output import AsJson, print_json, print_listing, print_more, print_table, text_of
 from jobyard.cli.target import DEFAULT_TARGET, FLAG_ONLY, Target
+from jobyard.client.overdue import OVERDUE_AFTER
 from jobyard.client.schedules import infos, page
 from jobyard.model import names
 from jobyard.model.errors import InvalidJob
 from jobyard.model.info import ScheduleInfo
 from jobyard.model.states import Verdict
+from jobyard.model.times import to_datetime
 from jobyard.stores.contract import Store
 
 schedules = cyclopts.App(name="schedules")
@@ -27,18 +30,19 @@ def list_schedules(
     target: Target = DEFAULT_TARGET,
 ) -> None:
     """List schedules by name, with their ticks and last outcomes. --limit 0 lists all."""
-    found, last = page(target.for_reading(), after or "", limit or 2**31)
+    found, last = page(store := target.for_reading(), after or "", limit or 2**31)
     empty = "No schedules. One is listed once it is added, or a worker has declared it."
-    print_listing(found, as_json, _row, empty)
+    print_listing(found, as_json, partial(_row, store.queries.now()), empty)
     if last is not None:
         print_more(last)
 
 
-def _row(one: ScheduleInfo) -> dict[str, object]:
+def _row(now: int, one: ScheduleInfo) -> dict[str, object]:
     when = f"{one.cron} ({one.tz})" if one.cron else f"every {one.every:.10g} s"
     row = {"name": one.name, "task": one.task, "when": when, "last": one.last_at}
+    overdue = " (overdue)" if one.next_at < to_datetime(now - OVERDUE_AFTER) else ""
     return row | {
-        "next": "paused" if one.paused else one.next_at,
+        "next": "paused" if one.paused else text_of(one.next_at) + overdue,
         "outcome": one.last_state,
         "skipped": one.skipped,
         "source": "added" if one.added else "code",
@@ -48,12 +52,13 @@ def _row(one: ScheduleInfo) -> dict[str, object]:
 @schedules.command
 def show(name: Name, /, *, as_json: AsJson = False, target: Target = DEFAULT_TARGET) -> None:
     """Show one schedule, with the id of its last job."""
-    if (one := _find(target.for_reading(), name)) is None:
+    if (one := _find(store := target.for_reading(), name)) is None:
         raise _not_found(name)
     if as_json:
         print_json(one)
     else:
-        print_table((_row(one) | {"catch up": one.catch_up, "last job": one.last_job}).items())
+        row = _row(store.queries.now(), one)
+        print_table((row | {"catch up": one.catch_up, "last job": one.last_job}).items())
 
 
 @schedules.command

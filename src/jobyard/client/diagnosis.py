@@ -9,9 +9,10 @@ from jobyard.client.copying import marks
 from jobyard.client.listing import pages, workers_of
 from jobyard.client.overdue import is_overdue
 from jobyard.client.published import living_manifests
+from jobyard.model.fields import StoredJob
 from jobyard.model.info import WorkerInfo
 from jobyard.model.names import serves
-from jobyard.model.outcomes import notes_of
+from jobyard.model.outcomes import notes_of, unknown_reason
 from jobyard.model.records import Finding, Query, QueueStats
 from jobyard.model.run_stats import duration_words
 from jobyard.model.states import State
@@ -39,30 +40,32 @@ def examine_work(store: Store) -> Iterator[Finding]:
             fix = f"jobyard queues resume {queue.name}"
             yield Finding(subject, f"{waiting}, and it is paused", fix)
     if workers:
-        yield from _unknown_tasks(store, workers, queues)
+        yield from _jobs_without_code(store, workers, queues)
     yield from _overdue_schedules(store)
 
 
-def _unknown_tasks(
+def _jobs_without_code(
     store: Store, workers: Sequence[WorkerInfo], queues: Sequence[QueueStats]
 ) -> Iterator[Finding]:
     """Remote workers publish no tasks, so on their queues only a job that was deferred counts."""
     manifests, seen = living_manifests(store), 0
-    counts = Counter[tuple[str, str, bool]]()
+    counts = Counter[tuple[str, str, str]]()
     deadline, is_whole = monotonic() + _LOOK_FOR, True
     for page in pages(store, Query(states=_WAITING, oldest_first=True), MAX_BATCH):
         if not (is_whole := monotonic() < deadline):
             break
         seen += len(page)
         tasks = (job for job in page if not job.is_flow)
-        counts.update((job.queue, job.task, bool(notes_of(job.notes).since)) for job in tasks)
-    unknown = Counter[tuple[str, str]]()
-    for (queue, task, was_deferred), count in counts.items():
+        counts.update((job.queue, job.task, _deferral_note(job)) for job in tasks)
+    unknown, deferred = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for (queue, task, note), count in counts.items():
         serving = [one for one in workers if serves(one.queues, queue)]
         local = [manifests[one.id] for one in serving if one.id in manifests and not one.is_remote]
-        is_certain = was_deferred or len(local) == len(serving)
+        is_certain = note or len(local) == len(serving)
         if serving and is_certain and not any(task in one.routes for one in local):
             unknown[queue, task] += count
+        elif note and not note.endswith(unknown_reason(task)):  # Such a job will now run.
+            deferred[task, note] += count
     at_least = "" if is_whole else "at least "
     for (queue, task), count in unknown.most_common(_MOST_NAMED):
         detail = f"no worker of the queue {queue} knows it. Jobs that wait: {at_least}{count:,}"
@@ -71,9 +74,18 @@ def _unknown_tasks(
         yield Finding(f"task {task}", detail, fix)
     if unknown and (more := len(unknown) - _MOST_NAMED) > 0:
         yield Finding("tasks", f"{more:,} more are unknown", "as above")
+    for (task, note), count in deferred.most_common(_MOST_NAMED):
+        detail = f"{at_least}{count:,} of its jobs wait, last {note}"
+        fix = "deploy code that can run them, or cancel them"
+        yield Finding(f"task {task}", detail, fix)
     if not is_whole:
         total = sum(queue.unfinished - queue.running for queue in queues)
         yield Finding("tasks", f"only the oldest {seen:,} of {total:,} waiting jobs were checked")
+
+
+def _deferral_note(job: StoredJob) -> str:
+    notes = notes_of(job.notes)
+    return notes.note if notes.since else ""
 
 
 def _overdue_schedules(store: Store) -> Iterator[Finding]:

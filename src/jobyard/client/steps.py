@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from jobyard.client import results
+from jobyard.client.listing import pages
 from jobyard.model import names
 from jobyard.model.errors import InvalidJob, JobNotFound, QueueFull
 from jobyard.model.fields import StoredJob
@@ -16,12 +17,17 @@ from jobyard.model.job_records import (
     RecordKind,
     summary_of,
 )
+from jobyard.model.records import Query
 from jobyard.model.states import State, Verdict
 from jobyard.model.steps import SignalInfo, StepInfo, entries_of, signal_info, step_info
-from jobyard.stores.contract import Store
+from jobyard.stores.contract import Seen, Store
 
 if TYPE_CHECKING:
     from jobyard.client.parts import AppParts
+
+_RETRYABLE = (State.FAILED, State.CANCELLED)
+_JOBS_PER_READ = 20
+"""Each may have 16 MiB of records."""
 
 
 def steps_of(store: Store, job: StoredJob) -> list[StepInfo]:
@@ -67,10 +73,20 @@ def send(
 def retry_from(store: Store, id: str, step: str) -> Verdict:
     """Raises `JobNotFound`, and `InvalidJob` if the job has recorded no such step."""
     step, job = names.key("from_step", step), results.fetch(store, id, with_args=False)
-    if job.state not in (State.FAILED, State.CANCELLED):
+    if job.state not in _RETRYABLE:
         return Verdict.WRONG_STATE
     recorded = [one.name for one in store.queries.records([job.seq], [RecordKind.STEP])]
     if step not in recorded:
         hint = names.suggestion(step, recorded) or "; a plain retry goes on after its last record"
         raise InvalidJob(f"job {id!r} has no record of a step {step!r}{hint}")
     return store.transitions.control("retry", [id], {id: (job.seq, True)}, step)[0]
+
+
+def retryable_from(store: Store, query: Query, step: str) -> Seen:
+    """The matching jobs that have failed or were cancelled, and have a record of this step."""
+    step, found = names.key("from_step", step), dict[str, tuple[int, bool]]()
+    for page in pages(store, query, _JOBS_PER_READ):
+        ids = {job.seq: job.id for job in page if job.records and job.state in _RETRYABLE}
+        records = store.queries.records(list(ids), [RecordKind.STEP]) if ids else []
+        found |= {ids[one.job]: (one.job, True) for one in records if one.name == step}
+    return found

@@ -55,9 +55,10 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 class UnknownArgument(InvalidJob):
     """A stored call has an argument or a field that this code lacks. Newer code may take it."""
 
-    def __init__(self, message: str, name: str = "") -> None:
+    def __init__(self, message: str, name: str = "", reason: str = "") -> None:
+        """`reason` is why an argument that this code has cannot be read."""
         super().__init__(message)
-        self.name = name
+        self.name, self.reason = name, reason
 
 
 class Signature:
@@ -231,7 +232,8 @@ class Signature:
         try:
             value = self._load(name, data)
         except Refusal as refusal:
-            raise UnknownArgument(str(self._explained(refusal)), refusal.path[1:]) from None
+            message = str(self._explained(refusal))
+            raise UnknownArgument(message, refusal.path[1:], refusal.reason) from None
         with contextlib.suppress(Refusal):  # A default may be no value that can be stored.
             if path := shapes.dropped_field(self._converter_of(name), data, value):
                 raise self._unknown(name + path)

@@ -281,10 +281,10 @@ class Executor:
         if isinstance(error, _Unfit) and error.cause is None:
             return outcomes.UNKNOWN_TASK, outcomes.unknown_reason(job.task)
         if isinstance(error, _Unfit) and isinstance(error.cause, UnknownArgument):
-            return (
-                "InvalidJob",
-                f"does not know the argument {error.cause.name!r:.255} of {job.task}",
-            )
+            argument = f"the argument {error.cause.name!r:.255} of {job.task}"
+            if reason := error.cause.reason:
+                return "InvalidJob", f"cannot read {argument}: {reason:.255}"
+            return "InvalidJob", f"does not know {argument}"
         since = self.settings.code_loaded_at
         is_unfit = isinstance(error, _Unfit)
         may_rerun = is_unfit or self.app.tasks[job.task].rerun

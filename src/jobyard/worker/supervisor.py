@@ -106,6 +106,7 @@ class Supervisor:
         self._idle_waiters: list[Callable[[], None]] = []
         self.stopping = False
         self._grace_ends = math.inf
+        self._has_stopped_jobs = False
         self._last_step_at = math.inf
         """From then on a job is handed back between two steps, rather than stopped in one."""
         self._wakeup = Wakeup()
@@ -242,8 +243,11 @@ class Supervisor:
 
     def _wind_down(self, pool: RunnerPool, now: float) -> None:
         pool.give_back_unstarted()
-        if now >= self._grace_ends:
-            pool.stop({(job.seq, job.token): Reason.SHUTDOWN for job in pool.jobs()})
+        if now >= self._grace_ends and (jobs := list(pool.jobs())):
+            if not self._has_stopped_jobs:
+                log.warning("the grace has run out, so jobs that still run are stopped")
+            self._has_stopped_jobs = True
+            pool.stop({(job.seq, job.token): Reason.SHUTDOWN for job in jobs})
 
     def _has_prefetched(self) -> bool:
         return any(pool.has_prefetched for pool in self._pools)
