@@ -1,6 +1,6 @@
 """FastAPI with async SQLAlchemy: an order and its job commit together, or not at all.
 
-    pip install 'jobyard[server]' fastapi 'sqlalchemy[asyncio]' aiosqlite
+    pip install '.[server]' fastapi 'sqlalchemy[asyncio]' aiosqlite  # in a clone
     JOBYARD_TOKEN=secret uvicorn --factory examples.fastapi_app:create_app
 
 POST {"item": "tea"} to /orders, and watch it ship at /jobs/. DATABASE_URL may name PostgreSQL

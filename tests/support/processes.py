@@ -20,9 +20,9 @@ _FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw20")
 _ports = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 
-def missing(what):
+def missing(what, fix="`make servers` installs it"):
     """Skip on a laptop, and fail in CI."""
-    message = f"{what} is not installed; `make servers` installs it"
+    message = f"{what} is not installed; {fix}"
     if os.environ.get("CI"):
         pytest.fail(message)
     pytest.skip(message)
