@@ -15,6 +15,14 @@ class Row(NamedTuple):
     at_least: float | None = None
     at_most: float | None = None
     """The targets bound `ours / other`, or `ours` if there is no other."""
+    is_shown: bool = True
+    """A row that would repeat a figure is left out of the table, and only checks its target."""
+
+
+def showing_fastest(rows):
+    """Of one measure against several peers, show the row of the fastest."""
+    fastest = max(rows, key=lambda row: (row.other or 0) * (1 if row.unit == "/s" else -1))
+    return [row._replace(is_shown=row is fastest) for row in rows]
 
 
 def medians(rounds, **measures):
@@ -30,7 +38,7 @@ def medians(rounds, **measures):
 def print_report(title, rows):
     """The table is as docs/benchmarks.md has it. A line follows for each target that is missed."""
     print(f"\n### {title}\n\n| Measure | Jobyard | Against | Ratio |\n|---|---|---|---|")
-    for row in rows:
+    for row in filter(lambda row: row.is_shown, rows):
         print(f"| {' | '.join(_cells(row))} |")
     print()
     for row in rows:

@@ -29,7 +29,6 @@ def run(rounds):
     m = medians(
         rounds,
         plain=lambda: throughput(jobyard(), N),
-        groups=lambda: throughput(jobyard(groups=1000), N),
         parked=behind_stuck_group,
         wide=lambda: throughput(jobyard(shape="fan"), 20_001),
         narrow=lambda: throughput(jobyard(shape="fan"), 2001),
@@ -38,12 +37,11 @@ def run(rounds):
     )
     rate = {name: figures["drain"] for name, figures in m.items()}
     plain = ("/s", rate["plain"], "plain")
-    yield Row("100,000 jobs in 1,000 groups", rate["groups"], *plain, at_least=0.45)
-    yield Row("Plain jobs behind 1,000,000 parked", rate["parked"], *plain, at_least=0.8)
+    yield Row("Plain jobs behind 1,000,000 of a stuck group", rate["parked"], *plain, at_least=0.8)
     yield Row("A 20,000-way parallel and its merge", rate["wide"], *plain, at_least=0.4)
     yield Row(
         "The same, against 2,000-way", rate["wide"], "/s", rate["narrow"], "2,000", at_least=0.8
     )
     for name in ("group", "pipeline"):
-        step, poll = 1000 / rate[name], 1000 * POLL
-        yield Row(f"One step of a {name} of 1,000", step, "ms", poll, "a poll", at_most=0.01)
+        # A step must take no more than a hundredth of a poll.
+        yield Row(f"One step of a {name} of 1,000", 1000 / rate[name], "ms", at_most=10 * POLL)

@@ -6,7 +6,7 @@ import time
 
 from benchmarks.databases import databases
 from benchmarks.harness import TIMEOUT, System, latency, peer_python, throughput
-from benchmarks.report import Row, medians
+from benchmarks.report import Row, medians, showing_fastest
 from benchmarks.sleepers import percent_of_ideal
 from jobyard import App, Spec
 
@@ -67,8 +67,8 @@ def run(rounds, jobs=100_000, waits=200):
 
     for kind, own in (("sync", "sync"), ("async", "async_")):
         yield against("gylo", f"Drain, {kind} tasks", own, "drain", "/s", at_least=1.5)
-        yield against("gylo", f"CPU per job, {kind}", own, "cpu_us", "µs")
-        yield against("pgqueuer", f"CPU per job, {kind}", own, "cpu_us", "µs", at_most=1)
+        cpu = (f"CPU per job, {kind}", own, "cpu_us", "µs")
+        yield from showing_fastest([against("gylo", *cpu), against("pgqueuer", *cpu, at_most=1)])
     yield against("gylo_deep", f"Drain, with {jobs:,} jobs on both sides", "sync", "drain", "/s")
     yield against("pgqueuer", "Bulk enqueue", "sync", "enqueue", "/s", at_least=1.3)
     yield against("gylo_single", "Single enqueue", "single", "enqueue", "/s", at_least=1)

@@ -116,7 +116,7 @@ def bystander(rounds, postgres):
         title = f"A grouped enqueue beside 8 workers' pipelines at {ms} ms, p99"
         yield Row(title, m["busy_ms"], "ms", m["idle_ms"], "idle")
         yield Row("The same", m["busy_ms"], "ms", m["apart_ms"], "in another namespace")
-        yield Row("The same, less idle", m["added_ms"], "ms", at_most=50)
+        yield Row(f"{title}, over idle", m["added_ms"], "ms", at_most=50, is_shown=False)
 
 
 def groups(rounds, postgres):
@@ -191,7 +191,7 @@ def behind(rounds, postgres):
     m = medians(rounds, ours=partial(measure, 1_000_000), other=partial(measure, 0))
     title = "The start of an async job behind 1,000,000 slow `def` jobs"
     yield compared(title, m, "ms", "ms", "a few")
-    yield Row("The same", m["ours"]["ms"], "ms", at_most=1000)
+    yield Row(title, m["ours"]["ms"], "ms", at_most=1000, is_shown=False)
 
 
 def large(rounds, postgres):
@@ -205,7 +205,7 @@ def large(rounds, postgres):
 
     m = medians(rounds, ours=partial(measure, 4_000_000), other=partial(measure, 1))
     yield compared("Peak memory, 200 async jobs of 4 MB", m, "peak_mb", "MB", "small jobs")
-    yield Row("The same", m["ours"]["peak_mb"], "MB", at_most=2**30 / 1e6)
+    yield Row("Peak memory", m["ours"]["peak_mb"], "MB", at_most=2**30 / 1e6, is_shown=False)
 
 
 def unknown(rounds, postgres):

@@ -7,7 +7,7 @@ import psycopg
 from redis import Redis
 
 from benchmarks.harness import System, latency, peer_python, trial
-from benchmarks.report import Row, medians
+from benchmarks.report import Row, medians, showing_fastest
 from benchmarks.stores import on_each_store
 from jobyard import Spec
 from jobyard.model.times import DAY
@@ -81,12 +81,16 @@ def rows_on(name, store, rounds):
     m = medians(rounds, **measures)
 
     least = {("PostgreSQL", "gylo"): 3, ("PostgreSQL", "DBOS"): 15, ("SQLite", "DBOS"): 30}
+    rates, times = [], []
     for peer in peers or [""]:
         many, one = (m.get(f"{shape} {peer}", {}) for shape in ("many", "one"))
         title = f"{name}: many jobs of 10 steps"
-        yield Row(title, m["many"]["rate"], "/s", many.get("rate"), peer, least.get((name, peer)))
+        rates.append(
+            Row(title, m["many"]["rate"], "/s", many.get("rate"), peer, least.get((name, peer)))
+        )
         title, most = f"{name}: one job of 1,000, a step", 1 if peer == "DBOS" else None
-        yield Row(title, m["one"]["ms"], "ms", one.get("ms"), peer, at_most=most)
+        times.append(Row(title, m["one"]["ms"], "ms", one.get("ms"), peer, at_most=most))
+    yield from showing_fastest(rates) + showing_fastest(times)
     p50 = (m["signal"]["p50_ms"], "ms", m["start"]["p50_ms"], "enqueue to start")
     yield Row(f"{name}: a signal to the next line, p50", *p50, at_most=2)
     if is_near:

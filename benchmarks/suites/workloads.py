@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.harness import TIMEOUT, System, peer_python, trial
-from benchmarks.report import Row, medians
+from benchmarks.report import Row, medians, showing_fastest
 from benchmarks.suites.redis import redis
 from tests.support.waiting import wait_until
 
@@ -35,5 +35,5 @@ def run(rounds):
         for peer in PEERS:
             systems[peer] = System(f"working_{peer}", {"load": load}, redis, peer_python(peer))
         m = medians(rounds, **{name: partial(drain, one, n) for name, one in systems.items()})
-        for peer in PEERS:
-            yield Row(title, m["jobyard"]["drain"], "/s", m[peer]["drain"], peer)
+        ours = m["jobyard"]["drain"]
+        yield from showing_fastest([Row(title, ours, "/s", m[one]["drain"], one) for one in PEERS])
