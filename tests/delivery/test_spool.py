@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import sqlite3
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -11,6 +13,7 @@ import pytest
 
 from jobyard import InvalidJob, JobFailed, Limits, Spec, StoreUnavailable, parallel, pipeline
 from jobyard.delivery.spool import Spool
+from jobyard.delivery.trees import BATCH_TREES
 from jobyard.model.planning import plan
 from jobyard.model.tasks import Tasks
 from tests.support.backends import SERVERS
@@ -219,6 +222,28 @@ def test_a_forked_child_spools_and_flushes_by_itself(make_app, disk, spool):
     os.write(close, b"!")
     assert os.waitpid(child, 0)[1] == 0
     assert stored(app) == [0, 1]
+
+
+def test_close_ends_after_the_batch_that_is_being_sent_and_sends_no_other(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool)
+    app.enqueue_many(map(app.note.spec, range(BATCH_TREES + 1)))
+    fallback, add, began = app.backend.fallback, app.store.transitions.add, threading.Event()
+    closed = fallback._recovery.get().closed
+
+    def add_during_close(jobs, **options):
+        if jobs:  # A probe of the store adds none.
+            began.set()
+            assert closed.wait(DEADLINE)
+            time.sleep(0.3)  # The store is slow, so a close that did not wait would end first.
+        return add(jobs, **options)
+
+    app.store.transitions.add = add_during_close
+    disk.mount()
+    assert began.wait(DEADLINE)
+    app.close()
+    with contextlib.closing(fallback.spool):
+        assert fallback.spool.count() == 1
+    assert make_app(disk.url).queue("default").stats().ready == BATCH_TREES
 
 
 def test_a_job_put_back_in_line_while_another_is_sent_is_not_lost(spool):

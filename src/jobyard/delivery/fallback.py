@@ -29,6 +29,7 @@ T = TypeVar("T")
 _RECOVERY_INTERVAL = 0.25
 _FLUSH_PER_ENQUEUE = 0.05
 _MIN_BROKER_TIMEOUT = 0.4
+_CLOSE_TIMEOUT = 3 * CALL_DEADLINE  # A batch may try the broker, the store, and the broker again.
 
 
 class UniqueNeedsStore(InvalidJob, StoreUnavailable):
@@ -42,6 +43,8 @@ class _Recovery:
         self.started = threading.Lock()
         """Whoever takes this lock starts the thread. It is never released."""
         self.closed = threading.Event()
+        self.sending = threading.Lock()
+        """The thread holds this lock while it uses the spool, and `close` waits for it."""
         self.store_fault: str | None = None
         """Why the store is taken to be down. No call waits for it until a probe succeeds."""
         self.last_warning = ""
@@ -118,8 +121,12 @@ class FallbackEnqueuer:
         return [found for part in (self._broker, self.spool) if part for found in part.diagnose()]
 
     def close(self) -> None:
-        if recovery := self._recovery.pop():
+        """It waits for a batch under way, which would otherwise reopen what is closed here."""
+        if recovery := self._recovery.peek():
             recovery.closed.set()
+            if recovery.sending.acquire(timeout=_CLOSE_TIMEOUT):
+                recovery.sending.release()
+            self._recovery.pop()
         for part in (self._broker, self.spool):
             if part:
                 part.close()
@@ -237,21 +244,25 @@ class FallbackEnqueuer:
             ).start()
 
     def _recover(self, recovery: _Recovery) -> None:
-        with contextlib.suppress(JobyardError):  # A failed spool is reported where it is used.
-            for other in self.spool.for_other_stores() if self.spool else ():
-                log.warning("in the spool, %s: %s", other, OTHER_STORE_FIX)
+        # A failed spool is reported where it is used.
+        with recovery.sending, contextlib.suppress(JobyardError):
+            if self.spool and not recovery.closed.is_set():
+                for other in self.spool.for_other_stores():
+                    log.warning("in the spool, %s: %s", other, OTHER_STORE_FIX)
         while not recovery.closed.wait(_RECOVERY_INTERVAL):
             try:
                 self._probe_store(recovery)
-                # Each flush sends one batch, so that `close` stops the thread between batches.
-                while not recovery.closed.is_set() and self._spool_has_jobs():
-                    if not any(self.flush(monotonic())):
-                        break
+                while self._send_batch(recovery):
                     recovery.last_warning = ""
             except StoreUnavailable as error:
                 log.debug("the spool's jobs cannot be sent yet: %s", error)
             except Exception as error:
                 self._warn_once(f"the spool's jobs cannot be sent: {error}")
+
+    def _send_batch(self, recovery: _Recovery) -> bool:
+        with recovery.sending:
+            has_work = not recovery.closed.is_set() and self._spool_has_jobs()
+            return has_work and any(self.flush(monotonic()))
 
     def _probe_store(self, recovery: _Recovery) -> None:
         if self._store and recovery.store_fault:
