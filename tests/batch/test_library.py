@@ -11,7 +11,7 @@ import pytest
 
 from jobyard import ConfigurationError, InvalidJob, JobFailed, batch
 from tests.batch import functions
-from tests.support.processes import family
+from tests.support.processes import children
 from tests.support.waiting import DEADLINE
 
 
@@ -33,12 +33,14 @@ def test_a_failure_is_a_result(caplog):
 
 
 def test_an_endless_iterable_is_read_a_bounded_way_ahead_and_closing_stops_the_work():
-    before, numbers = set(family(os.getpid())), itertools.count()
+    # Only children count, since other tests' servers start processes of their own at any time.
+    before, numbers = set(children(os.getpid())), itertools.count()
     with closing(batch.map(functions.async_square, numbers)) as results:
         values = [result.value for result in itertools.islice(results, 12_000)]
+        assert set(children(os.getpid())) - before
     assert values == [n * n for n in range(12_000)]
     assert next(numbers) < 12_000 + 25_000
-    assert set(family(os.getpid())) <= before
+    assert set(children(os.getpid())) <= before
 
 
 def test_unordered_results_do_not_wait_for_a_slow_one():

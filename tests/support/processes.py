@@ -1,6 +1,7 @@
 """Servers as child processes on loopback."""
 
 import contextlib
+import glob
 import itertools
 import os
 import random
@@ -36,13 +37,22 @@ def free_port():
             return port
 
 
+def _read_for_threads(pid, name):
+    """The text of that file in /proc for each thread that has not ended meanwhile."""
+    texts = []
+    for path in glob.glob(f"/proc/{pid}/task/*/{name}"):
+        with contextlib.suppress(OSError):
+            texts.append(Path(path).read_text())
+    return texts
+
+
+def children(pid):
+    return [int(child) for text in _read_for_threads(pid, "children") for child in text.split()]
+
+
 def family(pid):
     """A process and its descendants."""
-    found = [pid]
-    with contextlib.suppress(OSError):
-        for path in Path("/proc", str(pid), "task").glob("*/children"):
-            found += [one for child in path.read_text().split() for one in family(int(child))]
-    return found
+    return [pid, *(one for child in children(pid) for one in family(child))]
 
 
 def is_alive(pid):
@@ -52,10 +62,7 @@ def is_alive(pid):
 
 
 def has_running_thread(pid):
-    states = set()
-    for path in Path("/proc", str(pid), "task").glob("*/stat"):
-        with contextlib.suppress(OSError):
-            states.add(path.read_text().rpartition(") ")[2][:1])
+    states = {text.rpartition(") ")[2][:1] for text in _read_for_threads(pid, "stat")}
     return bool(states - {"T", "t", "Z", "X"})
 
 
