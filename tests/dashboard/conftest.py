@@ -1,12 +1,11 @@
 import contextlib
-import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from jobyard import App
 from tests.dashboard.site import TOKEN, Operator, dashboard_of
-from tests.support.processes import missing
+from tests.support.processes import chromium
 from tests.support.waiting import DEADLINE
 
 
@@ -32,7 +31,7 @@ def address(local_app):
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or missing("chromium")
+    program = chromium()
     expect.set_options(timeout=DEADLINE * 1000)
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking"]

@@ -1,6 +1,5 @@
 """The OpenAPI document is true, and its page needs nothing from elsewhere."""
 
-import shutil
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.serving import READ_TOKEN, TOKEN, TOKENS, environment, serving
-from tests.support.processes import missing
+from tests.support.processes import chromium
 
 pytestmark = pytest.mark.xdist_group("service")
 
@@ -46,9 +45,9 @@ def test_schemathesis_passes(tmp_path):
 
 
 def test_the_page_lists_the_operations_from_the_service_alone(api):
-    chromium = shutil.which("chromium") or missing("chromium")
+    program = chromium()
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+        browser = playwright.chromium.launch(executable_path=program)
         page = browser.new_page(http_credentials={"username": "", "password": READ_TOKEN})
         asked = []
         page.on("request", lambda request: asked.append(request.url))

@@ -5,6 +5,7 @@ import glob
 import itertools
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -27,6 +28,12 @@ def missing(what, fix="`make servers` installs it"):
     if os.environ.get("CI"):
         pytest.fail(message)
     pytest.skip(message)
+
+
+def chromium():
+    """The headless build takes half the processor time of the whole browser."""
+    found = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    return found or missing("Chromium")
 
 
 def free_port():
