@@ -1,10 +1,11 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL = .venv/bin/uv pip install --quiet --python .venv --constraints constraints.txt
 
 # The tests start thousands of processes, which would each compile every module that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors test-3.14 test-package lint bench chaos servers programs
+.PHONY: demo test test-floors test-3.14 test-package lint bench chaos servers pythons programs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/compress_stdlib.py
@@ -46,16 +47,20 @@ chaos: .venv/installed
 	.venv/bin/python -m tests.chaos $(ARGS)
 
 # mysqlclient is here because it must be compiled, against headers that this installs.
-servers: .venv/installed programs
+servers: pythons programs
+	$(INSTALL) mysqlclient
+
+pythons: .venv/installed
 	.ci/install-python314
-	.venv/bin/python $(PIP) mysqlclient
+	.ci/install-django
 
 programs:
 	.ci/install-servers
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python $(PIP) --editable '.[dev]'
+	.venv/bin/python $(PIP) uv
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 # uv keeps each version in its output file that fits, so the rest stay as constraints.txt has them.
