@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+import threading
 import time
 
 import pytest
@@ -132,6 +133,28 @@ def test_a_redelivery_adds_nothing_even_with_no_id(make_app, line, rabbit, disk,
         rabbit.publish(queue, json.dumps({"task_name": "note", "task_params": {"n": 3}}))
         wait_until(lambda: 3 in app.ran)
     assert sorted(app.ran) == [1, 1, 2, 3]
+
+
+def test_a_message_that_is_stored_after_close_opens_no_publisher(make_app, rabbit, disk, namespace):
+    app, queue = make_app(disk.mount(), broker=rabbit.url), f"{namespace}.jobs.0"
+    add, broker = app.store.transitions.add, app.backend.fallback._broker
+    listeners, closed = [], threading.Event()
+
+    def add_after_close(jobs, **options):
+        if jobs:  # A probe of the store adds none.
+            listeners.append(threading.current_thread())
+            assert closed.wait(DEADLINE)
+        return add(jobs, **options)
+
+    app.store.transitions.add = add_after_close
+    make_app(rabbit.url).note.enqueue(1)
+    with app.worker():
+        wait_until(lambda: listeners)
+    app.close()
+    closed.set()
+    wait_until(lambda: not listeners[0].is_alive())
+    assert broker._publisher.peek() is None
+    assert (app.queue("default").stats().ready, rabbit.look(queue).message_count) == (1, 0)
 
 
 def test_a_deleted_queue_is_made_again(make_app, rabbit, disk, namespace):

@@ -122,14 +122,17 @@ class FallbackEnqueuer:
 
     def close(self) -> None:
         """It waits for a batch under way, which would otherwise reopen what is closed here."""
-        if recovery := self._recovery.peek():
-            recovery.closed.set()
-            if recovery.sending.acquire(timeout=_CLOSE_TIMEOUT):
-                recovery.sending.release()
-            self._recovery.pop()
-        for part in (self._broker, self.spool):
-            if part:
-                part.close()
+        try:
+            if recovery := self._recovery.peek():
+                recovery.closed.set()
+                if recovery.sending.acquire(timeout=_CLOSE_TIMEOUT):
+                    recovery.sending.release()
+        finally:
+            if recovery := self._recovery.pop():  # Another may have started during the wait.
+                recovery.closed.set()
+            for part in (self._broker, self.spool):
+                if part:
+                    part.close()
 
     # Choosing between the store and the broker
 

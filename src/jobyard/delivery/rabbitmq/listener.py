@@ -73,7 +73,7 @@ class Listener:
         self._connection: BrokerConnection | None = None
         self._lost_at = math.inf
         self._wants_count = self._was_empty = False
-        self._may_use_notices = True
+        self._may_use_notices = self._may_publish = True
         self._inbox: list[_Delivery] = []
         self._dead_letters: list[_Delivery] = []
         """Invalid messages that the dead-letter queue has not taken yet."""
@@ -96,6 +96,8 @@ class Listener:
         self._stopped.set()
         self._wake_thread()
         self._thread.join(_STOP_TIMEOUT)
+        # A slow store may keep the thread past the app's close, and it must open no publisher then.
+        self._may_publish = False
 
     def _wake_thread(self) -> None:
         if connection := self._connection:
@@ -156,7 +158,7 @@ class Listener:
             elif monotonic() > probe_at:
                 self._probe_store(connection)
                 probe_at = monotonic() + _PROBE_INTERVAL
-            if self._dead_letters:
+            if self._dead_letters and self._may_publish:
                 self._move_dead_letters(connection)
 
     def _subscribe(self, connection: BrokerConnection, subscribed: set[str]) -> None:
@@ -239,7 +241,8 @@ class Listener:
         jobs = [job for one in batch for job in one.jobs]
         self._store().transitions.add(jobs, waive_capacity=True)
         self._wake_worker()
-        self._publisher().notify({job.template.queue for job in jobs} - {*self._patterns()})
+        if self._may_publish:
+            self._publisher().notify({job.template.queue for job in jobs} - {*self._patterns()})
 
     def _id_for(self, delivery: _Delivery) -> str:
         digest = hashlib.blake2b(delivery.body, digest_size=16).digest()
