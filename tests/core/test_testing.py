@@ -110,3 +110,13 @@ def test_ctrl_c_ends_a_run_instead_of_failing_a_job(app):
         interrupted.enqueue()
         with pytest.raises(KeyboardInterrupt):
             t.run()
+
+
+def test_code_that_closes_the_app_does_not_end_the_test(tmp_path):
+    app = App(f"sqlite:///{tmp_path}/real.db", spool=tmp_path / "spool.db")
+    with app.testing() as t:
+        app.enqueue(Spec("before"))
+        app.close()
+        app.enqueue(Spec("after"))
+        assert [job.task for job in t.enqueued()] == ["before", "after"]
+    assert list(tmp_path.iterdir()) == []

@@ -246,6 +246,16 @@ def test_close_ends_after_the_batch_that_is_being_sent_and_sends_no_other(make_a
     assert make_app(disk.url).queue("default").stats().ready == BATCH_TREES
 
 
+def test_the_spool_is_sent_again_after_a_testing_block(make_app, disk, spool):
+    app = make_app(disk.url, spool=spool)
+    app.note.enqueue(0)
+    with app.testing():
+        app.note.enqueue(1)
+    disk.mount()
+    wait_until(lambda: waiting(app) == 0)
+    assert stored(app) == [0]
+
+
 def test_a_job_put_back_in_line_while_another_is_sent_is_not_lost(spool):
     def refuse(jobs):
         raise InvalidJob("too large")

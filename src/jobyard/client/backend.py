@@ -121,16 +121,26 @@ class Backend:
     def swap_store(self, store: Store | None) -> Store | None:
         """Put a test's store in the place of the app's own. Returns the test's store so far."""
         earlier, self._test_store = self._test_store, store
-        for changed in self.on_change:
-            changed()
-        if self._fallback:
+        self._report_change()
+        if self._fallback and store:
             self._fallback.close()
+        elif self._fallback:
+            self._fallback.start()
         return earlier
 
     def close(self) -> None:
-        """Drop the connections. The backend can be configured and used again."""
-        if (store := self.swap_store(None)) is None:
-            store, self._store, self._fallback = self._store, None, None
+        """Drop the connections. The backend can be configured and used again.
+
+        A test's store stays in place, or the rest of the test's jobs would reach the real one.
+        """
+        self._report_change()
+        if self._fallback:
+            self._fallback.close()
+        store, self._store, self._fallback = self._store, None, None
         self._has_no_fallback = False
         if store:
             store.close()
+
+    def _report_change(self) -> None:
+        for changed in self.on_change:
+            changed()

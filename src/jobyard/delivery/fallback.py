@@ -69,7 +69,7 @@ class FallbackEnqueuer:
 
     def add(self, jobs: Sequence[NewJob]) -> list[str]:
         """As `Transitions.add`, but a job that is not in the store yet gets a `BufferedId`."""
-        self._start()
+        self.start()
         if any(job.template.unique is not None for job in jobs):
             return self._add_unique(jobs)
         enqueued_at = time.time_ns() // 1000
@@ -109,7 +109,7 @@ class FallbackEnqueuer:
 
     def ask_store(self, read: Callable[[Store], T]) -> T:
         """Raises `LookupError` if the store is down, and the next job then does not wait for it."""
-        self._start()
+        self.start()
         if self._store and self._is_store_up():
             try:
                 return read(self._store())
@@ -227,7 +227,7 @@ class FallbackEnqueuer:
     ) -> Callable[[], None]:
         """Store the broker's jobs, and wake at its notices. Returns the function that stops it."""
         assert self._store
-        self._start()
+        self.start()
         if self._broker is None:
             return lambda: None
         return self._broker.listen(self._store, tasks, wake, queues)
@@ -237,7 +237,8 @@ class FallbackEnqueuer:
 
     # The recovery thread
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start this process's thread, unless it runs already."""
         recovery = self._recovery.get()
         if recovery.started.acquire(blocking=False):
             if self._broker:
