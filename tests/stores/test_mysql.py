@@ -224,7 +224,10 @@ def test_calls_end_while_a_semi_synchronous_replica_is_away(store_name, wait_poi
             refused([Spec("a")])
         assert "waiting for a synchronous standby" in replica()[0]
         set_globally(enabled=0)
-        wait_until(lambda: app.queue("default").stats().ready)
+        # With AFTER_COMMIT a job shows while its commit still waits, so this watches the commits.
+        others = "SELECT 1 FROM information_schema.processlist WHERE id != CONNECTION_ID()"
+        wait_until(lambda: not backend.execute(f"{others} AND info IS NOT NULL"))
+        assert app.queue("default").stats().ready
         set_globally(timeout=1, enabled=1)
         assert app.enqueue(Spec("a")).created
         assert "given up waiting" in replica()[0]
